@@ -1,0 +1,1 @@
+"""Streamlit pages over a workspace, and the server that shows them."""

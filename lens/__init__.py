@@ -1,0 +1,1 @@
+"""Looking and intervening: recording, edits, sweeps, the neuron index and the workspace."""

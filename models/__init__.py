@@ -1,0 +1,1 @@
+"""The decoder, its sites, and the checkpoints and tokenizers that fill it."""

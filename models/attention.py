@@ -1,0 +1,99 @@
+"""Causal self-attention, with grouped queries, windows, QK-norm and soft caps as options."""
+
+import torch
+import torch.nn.functional as F
+from einops import einsum, rearrange
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from .call import Call, Heads, KeysAndValues
+from .config import Config
+from .layers import Linear, norm_if, soft_cap
+from .positions import rotate
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.config, self.layer, self.window = config, layer, config.windows[layer]
+        self.head_counts = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
+        self.qkv = Linear(config.width, sum(self.head_counts) * config.head_width, config.qkv_bias)
+        self.out = Linear(config.n_heads * config.head_width, config.width, config.out_bias)
+        self.q_norm, self.k_norm = (
+            norm_if(
+                config.qk_norm != "none",
+                config,
+                *([heads] if config.qk_norm == "all_heads" else []),
+                config.head_width,
+            )
+            for heads in self.head_counts[:2]
+        )
+        self.scale = config.score_scale or config.head_width**-0.5
+        if config.scale_scores_by_layer:
+            self.scale /= layer + 1
+
+    @property
+    def output_weights(self) -> Float[Tensor, "head head_width width"]:
+        return rearrange(
+            self.out.weight, "width (head d) -> head d width", d=self.config.head_width
+        )
+
+    def forward(
+        self, inputs: Float[Tensor, "_batch position width"], call: Call, n_queries: int
+    ) -> Float[Tensor, "_batch query width"]:
+        """Attend from the last `n_queries` positions."""
+        config, layer = self.config, self.layer
+        q, k, v = self.qkv(inputs).unflatten(-1, (-1, config.head_width)).split(self.head_counts, 2)
+        q, k = self.q_norm(q), self.k_norm(k)
+        if config.positions == "rotary":
+            table = call.rotation(config.rotary_in(layer), config.head_width)
+            q, k = rotate(q, table), rotate(k, table)
+        q = call.visit("q", layer, q[:, -n_queries:])
+        k, v = call.visit("k", layer, k), call.visit("v", layer, v)
+
+        blocks = call.cache.extend(layer, k, v) if call.cache else [(k, v)]
+        wants_pattern = call.watches("scores", layer) or call.watches("pattern", layer)
+        if wants_pattern or config.score_cap or len(blocks) > 1:
+            z = self._attend_in_steps(q, blocks, call)
+        else:
+            z = self._attend_fused(q, *blocks[0], call)
+        z = call.visit("z", layer, z)
+
+        if not call.watches("head_out", layer):
+            output: Tensor = self.out(z.flatten(2))
+            return output
+        by_head = einsum(z, self.output_weights, "b q head d, head d width -> b q head width")
+        output = call.visit("head_out", layer, by_head).sum(dim=2)
+        return output if self.out.bias is None else output + self.out.bias
+
+    def _attend_fused(self, q: Heads, k: Heads, v: Heads, call: Call) -> Heads:
+        causal = call.is_plainly_causal(self.window) and q.shape[1] == k.shape[1]
+        return F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=None if causal else call.mask(self.window)[:, :, -q.shape[1] :],
+            is_causal=causal,
+            scale=self.scale,
+            enable_gqa=self.config.n_kv_heads != self.config.n_heads,
+        ).transpose(1, 2)
+
+    def _attend_in_steps(self, q: Heads, blocks: list[KeysAndValues], call: Call) -> Heads:
+        by_kv_head = (self.config.n_kv_heads, -1)
+        grouped = (q * self.scale).unflatten(2, by_kv_head)
+        parts = [einsum(grouped, k, "b q kv g d, b key kv d -> b kv g q key") for k, _ in blocks]
+        scores = soft_cap(torch.cat(parts, dim=-1).flatten(1, 2), self.config.score_cap)
+        scores = call.visit("scores", self.layer, scores)
+        # Real scores can fall below any finite stand-in for minus infinity.
+        hidden = ~call.mask(self.window)[:, :, -q.shape[1] :]
+        pattern = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1, dtype=torch.float32)
+        pattern = pattern.to(q.dtype)
+        if call.watches("pattern", self.layer):
+            # An edited pattern must not open a view of later tokens or of padding.
+            pattern = call.visit("pattern", self.layer, pattern).masked_fill(hidden, 0)
+        shares = pattern.unflatten(1, by_kv_head).split([k.shape[1] for k, _ in blocks], dim=-1)
+        first, *others = (
+            einsum(share, v, "b kv g q key, b key kv d -> b q kv g d")
+            for share, (_, v) in zip(shares, blocks, strict=True)
+        )
+        return sum(others, first).flatten(2, 3)

@@ -1,0 +1,104 @@
+"""Copying stored tensors into a decoder's parameters, one at a time, by a table of names."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from jaxtyping import Float
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from ..decoder import Decoder
+from ..errors import InputError
+from .families import Family
+
+_FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+# Masks and rotary frequencies that older versions of `transformers` saved beside the weights.
+_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
+UNEMBEDDING = "lm_head.weight"
+
+
+class StoredWeights:
+    """The tensors of one checkpoint, by their names without the family's prefix."""
+
+    def __init__(self, paths: Sequence[Path], family: Family, stack: ExitStack) -> None:
+        self.family = family
+        self.stored: dict[str, tuple[safe_open, str]] = {}
+        for path in paths:
+            try:
+                # Mapped pages would count against memory beside the copies made from them.
+                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged or cut short: {error}") from error
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                if _BUFFERS.search(key) or (family.unused and re.search(family.unused, key)):
+                    continue
+                if (kind := file.get_slice(key).get_dtype()) not in _FLOAT_TYPES:
+                    raise InputError(f"{key} is stored as {kind}: quantised weights are refused.")
+                name = re.sub(f"^({family.prefix})", "", key)
+                self.stored[UNEMBEDDING if name == "embed_out.weight" else name] = file, key
+
+    def settle_tying(self, tied: bool) -> bool:
+        """Either tied tensor may be the stored one. Two that differ are not tied after all."""
+        embedding = self.family.names["embedding"]
+        if not tied or UNEMBEDDING not in self.stored:
+            return tied
+        self.stored.setdefault(embedding, self.stored[UNEMBEDDING])
+        if not torch.equal(self._read(embedding), self._read(UNEMBEDDING)):
+            return False
+        del self.stored[UNEMBEDDING]
+        return True
+
+    def fill(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+        """Give weights to a model that was built on the meta device."""
+        sources = {name: list(self._sources(name)) for name, _ in model.named_parameters()}
+        needed = {source for parts in sources.values() for source in parts}
+        for problem, names in (
+            ("lacks the weight", needed - self.stored.keys()),
+            ("has a weight that its configuration does not use,", self.stored.keys() - needed),
+        ):
+            if names:
+                more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+                raise InputError(f"{model.name} {problem} {min(names)}{more}.")
+        # Largest first: its stored copy then shares memory with the fewest other weights.
+        for name, empty in sorted(model.named_parameters(), key=lambda item: -item[1].numel()):
+            weight = self._assemble(name, sources[name], empty, model.config.n_heads)
+            weight = weight.to(device, dtype).contiguous()
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
+
+    def _sources(self, parameter: str) -> Iterator[str]:
+        if parameter == "untied_unembedding":
+            yield UNEMBEDDING
+            return
+        module, _, kind = parameter.rpartition(".") if "." in parameter else (parameter, "", "")
+        numbers = re.findall(r"\d+", module)
+        for source in self.family.names[re.sub(r"\d+", "{}", module)].split():
+            yield source.format(*numbers) + (f".{kind}" if kind else "")
+
+    def _assemble(
+        self, name: str, sources: list[str], empty: Float[Tensor, "*shape"], n_heads: int
+    ) -> Float[Tensor, "*shape"]:
+        parts = [self._read(source) for source in sources]
+        if self.family.transposed and name.startswith("blocks."):
+            parts = [part.t() for part in parts]
+        if "_norm." in name and parts[0].numel() == empty.numel():
+            parts = [parts[0].view(empty.shape)]
+        found = [tuple(part.shape) for part in parts]
+        rows_fit = sum(shape[0] for shape in found) == len(empty)
+        if not rows_fit or any(shape[1:] != empty.shape[1:] for shape in found):
+            raise InputError(
+                f"{' + '.join(sources)} has the shape {' + '.join(map(str, found))}, but "
+                f"config.json implies {tuple(empty.shape)}."
+            )
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if self.family.qkv_by_head and ".qkv." in name:
+            weight = weight.unflatten(0, (n_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+        return weight
+
+    def _read(self, name: str) -> Float[Tensor, "..."]:
+        file, key = self.stored[name]
+        tensor: Tensor = file.get_tensor(key)
+        return tensor

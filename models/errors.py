@@ -1,0 +1,24 @@
+"""The one exception that means "the input is at fault", and helpers that word it."""
+
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause; commands and pages show it with no traceback."""
+
+
+def check_choice(what: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(str, choices))
+        raise InputError(f"Unknown {what} {value!r}. Choose from: {listed}.")
+
+
+def check_range(what: str, value: float, low: float, high: float | None = None) -> None:
+    if not (value >= low and (high is None or value <= high)):
+        allowed = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
+        raise InputError(f"{what} must be {allowed}, not {value}.")
+
+
+def excerpt(text: str, length: int = 40) -> str:
+    """Quote enough of a user's text for them to find it."""
+    return repr(text if len(text) <= length else text[:length] + "…")

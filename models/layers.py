@@ -1,0 +1,68 @@
+"""The smallest parts: a linear map and a norm. Their weights start uninitialised."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from .config import Config
+
+_ONEDNN_DTYPES: set[torch.dtype] = (
+    {torch.float32}
+    if torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+    else set()
+)
+
+
+def linear(
+    inputs: Float[Tensor, "*batch n_in"],
+    weight: Float[Tensor, "n_out n_in"],
+    bias: Float[Tensor, "n_out"] | None = None,
+) -> Float[Tensor, "*batch n_out"]:
+    """`F.linear`, through oneDNN where no gradient is needed.
+
+    PyTorch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD
+    processors. The arithmetic is float32 in both.
+    """
+    plain = inputs.is_cpu and inputs.dtype in _ONEDNN_DTYPES and inputs.numel() > 0
+    if plain and not torch.is_grad_enabled():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return product
+    return F.linear(inputs, weight, bias)
+
+
+def soft_cap(values: Float[Tensor, "*shape"], cap: float | None) -> Float[Tensor, "*shape"]:
+    return values if cap is None else cap * torch.tanh(values / cap)
+
+
+class Linear(nn.Module):
+    def __init__(self, n_in: int, n_out: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(n_out, n_in))
+        self.bias = nn.Parameter(torch.empty(n_out)) if bias else None
+
+    def forward(self, inputs: Float[Tensor, "*batch n_in"]) -> Float[Tensor, "*batch n_out"]:
+        return linear(inputs, self.weight, self.bias)
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm over the trailing axes of the given shape."""
+
+    def __init__(self, config: Config, *shape: int) -> None:
+        super().__init__()
+        self.kind, self.eps, self.shape = config.norm, config.norm_eps, shape
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(shape)) if config.norm == "layer" else None
+
+    @property
+    def gain(self) -> Float[Tensor, "..."]:
+        return self.weight.float() + 1 if self.kind == "rms_plus_one" else self.weight.float()
+
+    def forward(self, inputs: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+        if self.kind == "layer":
+            return F.layer_norm(inputs, self.shape, self.weight, self.bias, self.eps)
+        return F.rms_norm(inputs.float(), self.shape, self.gain, self.eps).to(inputs.dtype)
+
+
+def norm_if(wanted: bool, config: Config, *shape: int) -> Norm | nn.Identity:
+    return Norm(config, *shape) if wanted else nn.Identity()

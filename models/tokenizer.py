@@ -1,0 +1,79 @@
+"""Text to token ids, with one rule for the beginning-of-sequence (BOS) token."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import tokenizers
+
+from .errors import InputError
+from .vocabulary import Vocabulary
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    spans: list[tuple[int, int]]  # of characters; empty for an added BOS
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        bos_id: int | None = None,
+        end_ids: Sequence[int] = (),
+        adds_bos: bool | None = None,
+    ) -> None:
+        """`adds_bos=None` follows what the tokenizer itself puts in front of a text."""
+        # Published files often keep the padding and truncation of their last use.
+        backend.no_padding()
+        backend.no_truncation()
+        sample = backend.encode("a")
+        added = len(list(takewhile(lambda source: source is None, sample.sequence_ids)))
+        self.backend, self.end_ids = backend, tuple(end_ids)
+        self.bos_id: int | None = sample.ids[0] if added else bos_id
+        self.adds_bos = self.bos_id is not None and (added > 0 if adds_bos is None else adds_bos)
+        self.vocabulary = Vocabulary(self._bytes_of)
+        self._literal_ids = set(backend.get_added_tokens_decoder())
+        self._byte_level = "ByteLevel" in repr(backend.decoder)
+
+    def prefix(self, bos: bool | None = None) -> list[int]:
+        """What goes in front of a text: `None` follows the model's custom."""
+        if not (self.adds_bos if bos is None else bos):
+            return []
+        if self.bos_id is None:
+            raise InputError("A BOS token was asked for, but this model has none.")
+        return [self.bos_id]
+
+    def encode(self, texts: Sequence[str], bos: bool | None = None) -> list[list[int]]:
+        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [self._with_prefix(each.ids, bos) for each in encodings]
+
+    def encode_with_spans(self, texts: Sequence[str], bos: bool | None = None) -> list[Encoded]:
+        encoded = []
+        for each in self.backend.encode_batch(list(texts), add_special_tokens=False):
+            ids = self._with_prefix(each.ids, bos)
+            encoded.append(Encoded(ids, [(0, 0)] * (len(ids) - len(each)) + each.offsets))
+        return encoded
+
+    def _with_prefix(self, ids: list[int], bos: bool | None) -> list[int]:
+        prefix = self.prefix(bos)
+        return ids if ids[:1] == prefix else prefix + ids
+
+    def _bytes_of(self, token: int) -> bytes:
+        spelling: str | None = self.backend.id_to_token(token)
+        if spelling is None:
+            return f"<id {token}>".encode()  # a spare row of the embedding
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        if token in self._literal_ids and self._byte_level:
+            return spelling.encode()
+        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in spelling):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
+        return spelling.replace("▁", " ").encode()
