@@ -1,0 +1,69 @@
+"""Passing many sequences through the model, in batches that fit a memory budget."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from ..models.call import Activations
+from ..models.decoder import Decoder
+from ..models.errors import check_range
+from ..models.sites import Site
+from .prompts import Sequences, pad
+
+# Matrix products reach their full rate by this many rows, and larger batches fall out of cache.
+_USEFUL_TOKENS = {"cpu": 2048}
+_USEFUL_TOKENS_ON_GPU = 32768
+
+
+class Batch(NamedTuple):
+    rows: list[int]
+    ids: Int[Tensor, "batch position"]
+    mask: Bool[Tensor, "batch position"]  # real tokens
+
+
+def tokens_per_batch(model: Decoder, memory_gb: float | None = None, n_keys: int = 0) -> int:
+    """How many tokens fit in the working memory, each attending to `n_keys` others.
+
+    The budget is on top of the weights: by default 1 GB, or half of what a CUDA device has free.
+    """
+    if memory_gb is None:
+        on_cuda = model.device.type == "cuda"
+        memory_gb = torch.cuda.mem_get_info(model.device)[0] / 2e9 if on_cuda else 1.0
+    check_range("The memory budget in GB", memory_gb, 0.001)
+    config = model.config
+    neurons = max(
+        config.ffn_width, config.experts.count * config.experts.width if config.experts else 0
+    )
+    floats = 5 * neurons + 16 * config.width + 4 * config.n_heads * n_keys
+    useful = _USEFUL_TOKENS.get(model.device.type, _USEFUL_TOKENS_ON_GPU)
+    return max(1, int(min(useful, memory_gb * 1e9 / (4 * floats))))
+
+
+def batches(model: Decoder, sequences: Sequences, batch_size: int | None = None) -> Iterator[Batch]:
+    """Longest first, so that little is padding and a shortage of memory shows at once."""
+    if batch_size is not None:
+        check_range("The batch size", batch_size, 1)
+    order = sorted(range(len(sequences)), key=lambda row: -len(sequences[row]))
+    budget, start = tokens_per_batch(model), 0
+    while start < len(order):
+        rows = order[start : start + (batch_size or budget // len(sequences[order[start]]) or 1)]
+        start += len(rows)
+        yield Batch(rows, *pad([sequences[row] for row in rows], model.device))
+
+
+@torch.no_grad()
+def watch(
+    model: Decoder, batch: Batch, sites: Collection[Site], read: Callable[[Site, Activations], None]
+) -> None:
+    """Show each site's tensor to `read`, and run no layer past the last of them."""
+
+    def hook(site: Site, tensor: Activations) -> Activations:
+        read(site, tensor)
+        return tensor
+
+    lengths: Sequence[int] = batch.mask.sum(dim=1).tolist()
+    call = model.plain_call(lengths, hook, set(sites))
+    model.run_layers(model.embed(batch.ids, call), call, stop=1 + max(s.layer for s in sites))

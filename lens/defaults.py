@@ -1,0 +1,6 @@
+"""Defaults that the command line shows in its help, kept free of heavy imports."""
+
+DEFAULT_WORKSPACE = "layerscope-results"
+DEFAULT_TOP_K = 20
+DEFAULT_CONTEXT = 128
+DEFAULT_PORT = 8501

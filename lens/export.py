@@ -1,0 +1,54 @@
+"""Tables as files. JSON and Parquet keep text exactly; CSV keeps it from running as a formula."""
+
+import csv
+import json
+import os
+import re
+import secrets
+from pathlib import Path
+
+import pandas as pd
+
+from ..models.errors import InputError
+
+# A spreadsheet may trim leading space before it looks for a formula.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+
+
+def as_json(table: pd.DataFrame) -> str:
+    return table.to_json(orient="records", double_precision=10)
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    def cell(value: object) -> object:
+        if isinstance(value, str):
+            return "'" + value if _FORMULA.match(value) else value
+        if pd.api.types.is_list_like(value):
+            return json.dumps(value, default=lambda array: array.tolist(), ensure_ascii=False)
+        return value
+
+    cells = table.apply(lambda c: c if pd.api.types.is_numeric_dtype(c) else c.map(cell))
+    # Every text is quoted, so that no other separator can start a new cell inside it.
+    return str(cells.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"))
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in (".csv", ".json", ".parquet"):
+        raise InputError(f"{path} should end in .csv, .json or .parquet.")
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"{path} cannot be written: it is a folder, or its folder is unusable.")
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    """Replace the file only once its successor is whole."""
+    check_destination(path)
+    draft = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
+    try:
+        if path.suffix.lower() == ".parquet":
+            table.to_parquet(draft, index=False)
+        else:
+            text = as_csv(table) if path.suffix.lower() == ".csv" else as_json(table)
+            draft.write_text(text, encoding="utf-8", newline="")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,43 @@
+"""Progress on long work: a bar in a terminal or notebook, and otherwise a log line at times."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 0.5  # work that ends sooner shows nothing
+_SECONDS_BETWEEN_LINES = 5
+
+
+@contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the amount of work done since its last call."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(
+        *columns, TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
+    )
+    task = bar.add_task(description, total=total)
+    started = reported = time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal reported
+        bar.advance(task, amount)
+        now, done = time.monotonic(), bar.tasks[0].percentage / 100
+        if console.is_terminal or console.is_jupyter:
+            if now - started > _QUIET_SECONDS:
+                bar.start()
+        elif now - reported > _SECONDS_BETWEEN_LINES and 0 < done < 1:
+            reported, left = now, (now - started) * (1 - done) / done
+            log.info("%s: %.0f%%, about %.0f s left", description, 100 * done, left)
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()

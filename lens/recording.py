@@ -1,0 +1,162 @@
+"""`run`: one batch through the model, with edits, keeping the activations that were asked for."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from ..models.call import Activations
+from ..models.config import Config
+from ..models.decoder import Decoder, Residual
+from ..models.errors import InputError
+from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
+from .components import Layers, find_layers
+from .edits import Edit, Editor
+from .prompts import Prompts, Sequences, encode_prompts, pad
+
+MAX_RUN_GB = 16
+_LOGIT_ROWS = 512  # the loss unembeds this many tokens at a time
+SiteSpecs = SiteSpec | Iterable[SiteSpec]
+
+
+def choose_sites(config: Config, specs: SiteSpecs, layers: Layers = None) -> list[Site]:
+    """`layers` narrows the sites that are given by name alone."""
+    chosen = find_layers(config, layers)
+    is_pair = isinstance(specs, tuple) and len(specs) == 2 and isinstance(specs[1], int)
+    listed: list[SiteSpec] = [specs] if isinstance(specs, str) or is_pair else list(specs)  # type: ignore[list-item, arg-type]
+    sites = [
+        site
+        for spec in listed
+        for site in find_sites(config, spec)
+        if site.layer in chosen or spec == "embed" or not isinstance(spec, str)
+    ]
+    return list(dict.fromkeys(sites))
+
+
+class Records:
+    model: Decoder
+    records: dict[Site, Activations]
+
+    def __getitem__(self, spec: SiteSpec) -> Activations:
+        """`run["neurons", 5]` is one layer's record; `run["neurons"]` stacks the recorded ones."""
+        found = [self.records[s] for s in find_sites(self.model.config, spec) if s in self.records]
+        if not found:
+            raise InputError(f"{spec!r} was not recorded. Name it in `record=`.")
+        if spec == "embed" or not isinstance(spec, str):
+            return found[0]
+        if len({record.shape for record in found}) > 1:
+            raise InputError(f"{spec!r} differs in shape between layers. Name a layer.")
+        return torch.stack(found)
+
+
+class Run(Records):
+    """The result of `run`. Prompts are padded on the right, and records are zero at padding."""
+
+    def __init__(
+        self, model: Decoder, prompts: Sequences, sites: list[Site], editor: Editor, grad: bool
+    ) -> None:
+        self.model, self._prompts, self._grad = model, prompts, grad
+        self.ids, self.mask = pad(prompts, model.device)
+        self.records = {}
+        records, mask, wanted = self.records, self.mask, set(sites)
+        positions = torch.arange(mask.shape[1], device=model.device)[None]
+
+        def hook(site: Site, tensor: Activations) -> Activations:
+            tensor = editor.apply(site, tensor, positions)
+            if site not in wanted:
+                return tensor
+            records[site] = _without_padding(site, tensor, mask)
+            if not grad:
+                return tensor
+            # The pass goes on from the record, so that a gradient can be taken with respect to it.
+            records[site].requires_grad_().retain_grad()
+            return records[site]
+
+        watched = wanted | editor.by_site.keys()
+        lengths = [len(prompt) for prompt in prompts]
+        self._call = model.plain_call(lengths, hook, watched)
+        self._stop = 1 + max(site.layer for site in watched) if sites else model.config.n_layers
+        self._weights = model.weight_versions()
+        with torch.set_grad_enabled(grad):
+            embedded = model.embed(self.ids, self._call)
+            self._residual = model.run_layers(embedded, self._call, stop=self._stop)
+
+    @cached_property
+    def tokens(self) -> list[list[str]]:
+        """Each prompt's tokens as text, without padding."""
+        return [self.model.tokenizer.vocabulary.pieces(prompt) for prompt in self._prompts]
+
+    @cached_property
+    def logits(self) -> Float[Tensor, "batch position vocab"]:
+        _check_size("logits", self.ids.numel() * self.model.config.vocab_size, self.model)
+        with torch.set_grad_enabled(self._grad):
+            return self.model.unembed(self._finish())
+
+    @cached_property
+    def loss(self) -> Float[Tensor, ""]:
+        """The mean next-token loss over real tokens."""
+        predicted = self.mask[:, 1:]
+        if not predicted.any():
+            raise InputError("A loss needs a prompt of at least two tokens.")
+        with torch.set_grad_enabled(self._grad):
+            residuals = self._finish()[:, :-1][predicted].split(_LOGIT_ROWS)
+            targets = self.ids[:, 1:][predicted].split(_LOGIT_ROWS)
+            losses = [
+                F.cross_entropy(self.model.unembed(residual).float(), target, reduction="none")
+                for residual, target in zip(residuals, targets, strict=True)
+            ]
+            return torch.cat(losses).mean()
+
+    def _finish(self) -> Residual:
+        if self.model.weight_versions() != self._weights:
+            raise InputError("The model's weights changed after this run. Run it again.")
+        self._residual = self.model.run_layers(self._residual, self._call, start=self._stop)
+        self._stop = self.model.config.n_layers
+        return self._residual
+
+
+def run(
+    model: Decoder,
+    prompts: Prompts,
+    *,
+    record: SiteSpecs = (),
+    layers: Layers = None,
+    edits: Edit | Iterable[Edit] = (),
+    bos: bool | None = None,
+    grad: bool = False,
+) -> Run:
+    """Run a string, several strings or a tensor of ids as one batch.
+
+    `record` takes site names and `(name, layer)` pairs; a record is taken after the edits at its
+    site. Layers past the last record or edit run only when the logits or the loss are read.
+    With `grad=True`, `backward()` fills each record's `.grad`.
+    """
+    sites = choose_sites(model.config, record, layers)
+    sequences = encode_prompts(model, prompts, bos)
+    longest = max(map(len, sequences))
+    per_token = sum(
+        math.prod(feature_axes(model.config, site).values())
+        * (longest if "key" in AXES[site.name] else 1)
+        for site in sites
+    )
+    working = 3 * model.config.ffn_width
+    _check_size("activations", len(sequences) * longest * (per_token + working), model)
+    return Run(model, sequences, sites, Editor(model, edits, sequences, bos), grad)
+
+
+def _check_size(what: str, n_values: int, model: Decoder) -> None:
+    if (gigabytes := n_values * model.dtype.itemsize / 1e9) > MAX_RUN_GB:
+        raise InputError(
+            f"This run's {what} would take {gigabytes:,.0f} GB, and the limit is {MAX_RUN_GB}. "
+            "Run fewer prompts at once, or stream them with `ls.collect`."
+        )
+
+
+def _without_padding(site: Site, tensor: Activations, mask: Tensor) -> Activations:
+    """Always a copy, so that later in-place work cannot reach a record."""
+    real = mask[:, None] if site.position_axis == 2 else mask
+    return torch.where(real.reshape(*real.shape, *[1] * (tensor.ndim - real.ndim)), tensor, 0)

@@ -1,0 +1,100 @@
+"""The parts of the weights that researchers read: keys, values, QK and OV, and the vocabulary."""
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ..models.decoder import Decoder
+from ..models.errors import InputError, check_choice, check_range
+from ..models.ffn import FFN, MixtureOfExperts
+from .components import Component, find_component
+
+_GROUP = 32
+
+
+def key_vector(model: Decoder, neuron: str) -> Float[Tensor, "width"]:
+    """What the neuron reads from its FFN's input. In a gated FFN this is the gate's row."""
+    ffn, unit = _find_neuron(model, neuron)
+    return ffn.keys[unit].detach().clone()
+
+
+def value_vector(model: Decoder, neuron: str) -> Float[Tensor, "width"]:
+    """What the neuron writes, for each unit of its activation."""
+    ffn, unit = _find_neuron(model, neuron)
+    return ffn.values[unit].detach().clone()
+
+
+def qk_matrix(model: Decoder, head: str) -> Float[Tensor, "width width"]:
+    """`query_input @ qk @ key_input` is a score, without biases, QK-norm, rotation and scale."""
+    query, key, _, _ = _head_weights(model, head)
+    return query.T @ key
+
+
+def ov_matrix(model: Decoder, head: str) -> Float[Tensor, "width width"]:
+    """`attended_input @ ov` is what the head writes, without biases."""
+    _, _, value, output = _head_weights(model, head)
+    return value.T @ output
+
+
+@torch.no_grad()
+def project(
+    model: Decoder, vector: Float[Tensor, "..."], *, top_k: int = 10, projection: str = "raw"
+) -> pd.DataFrame:
+    """The tokens that a vector promotes most. Negate it for those that it suppresses.
+
+    `raw` multiplies by the unembedding and suits values and directions. `normed` applies the
+    final norm first and suits residual states.
+    """
+    check_choice("projection", projection, ("raw", "normed"))
+    check_range("top_k", top_k, 1)
+    if vector.shape != (model.config.width,):
+        raise InputError(f"The vector has shape {list(vector.shape)}, not [{model.config.width}].")
+    vector = vector.to(model.device, model.dtype)
+    logits = model.unembed(vector) if projection == "normed" else model.unembedding @ vector
+    scores, ids = logits.float().topk(min(top_k, len(logits)))
+    tokens = [model.tokenizer.vocabulary.text([token]) for token in ids.tolist()]
+    columns = {"token": tokens, "id": ids.tolist(), "logit": scores.tolist()}
+    return pd.DataFrame(columns).assign(projection=projection)
+
+
+def largest(
+    scores: Float[Tensor, "row column"], k: int
+) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
+    """`scores.topk(k)`, several times sooner on rows as long as a vocabulary.
+
+    The k largest lie in the k groups with the largest maxima, and maxima are vectorised.
+    """
+    n_groups = scores.shape[1] // _GROUP
+    if n_groups <= k:
+        return scores.topk(k)
+    grouped = scores[:, : n_groups * _GROUP].unflatten(1, (_GROUP, n_groups))
+    best = grouped.amax(dim=1).topk(k, sorted=False).indices
+    members = best[:, None] + n_groups * torch.arange(_GROUP, device=best.device)[:, None]
+    rest = torch.arange(n_groups * _GROUP, scores.shape[1], device=best.device)
+    columns = torch.cat([members.flatten(1), rest.expand(len(scores), -1)], dim=1)
+    values, which = scores.gather(1, columns).topk(k)
+    return values, columns.gather(1, which)
+
+
+def _find(model: Decoder, name: str, noun: str) -> Component:
+    component = find_component(model.config, name)
+    if not component.kind.endswith(noun):
+        raise InputError(f"{component} is not a {noun}.")
+    return component
+
+
+def _find_neuron(model: Decoder, name: str) -> tuple[FFN, int]:
+    layer, _, unit = _find(model, name, "neuron")
+    ffn = model.blocks[layer].ffn
+    return ffn.members[unit[0]] if isinstance(ffn, MixtureOfExperts) else ffn, unit[-1]
+
+
+def _head_weights(model: Decoder, name: str) -> list[Float[Tensor, "head_width width"]]:
+    layer, _, (head,) = _find(model, name, "head")
+    config, attention = model.config, model.blocks[layer].attention
+    q, k, v = attention.qkv.weight.unflatten(0, (-1, config.head_width)).split(
+        attention.head_counts
+    )
+    kv_head = head // (config.n_heads // config.n_kv_heads)
+    return [w.detach() for w in (q[head], k[kv_head], v[kv_head], attention.output_weights[head])]

@@ -1,0 +1,163 @@
+"""The workspace: a folder of results, each a folder with a JSON manifest that never changes.
+
+A result is written under a hidden name and renamed when it is whole, so an interruption or a
+second command cannot damage what is there.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import pandas as pd
+
+from ..models.errors import InputError
+from .defaults import DEFAULT_WORKSPACE
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+Location = str | os.PathLike[str]
+Manifest = dict[Any, Any]  # JSON; the keys are typed as loosely as pandas types `attrs`
+_MANIFEST, _TABLE = "manifest.json", "table.parquet"
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What the workspace needs of a model. Naming `Decoder` would import torch."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def dtype(self) -> object: ...
+
+    def fingerprint(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    def table(self) -> pd.DataFrame:
+        try:
+            table = pd.read_parquet(self.folder / _TABLE)
+        except (OSError, ValueError) as error:
+            raise InputError(f"The result {self.folder} is damaged: {error}") from error
+        table.attrs = dict(self.manifest)
+        return table
+
+
+class Workspace:
+    def __init__(self, folder: Location = DEFAULT_WORKSPACE) -> None:
+        self.folder = Path(folder).expanduser()
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"The workspace {self.folder} is a file, not a folder.")
+
+    def check_writable(self) -> None:
+        nearest = next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"The workspace {self.folder} cannot be written to.")
+
+    def results(self, kind: str | None = None, **fields: object) -> list[Result]:
+        """Newest first, narrowed to a kind and to manifests that have the given fields."""
+        found = []
+        for path in self.folder.glob(f"[!.]*/{_MANIFEST}"):
+            try:
+                manifest = json.loads(path.read_bytes())
+                if manifest["format"] > FORMAT_VERSION:
+                    raise ValueError("it was written by a newer layerscope")
+                wanted = {"kind": kind or manifest["kind"], **fields}
+                if all(manifest.get(key) == value for key, value in wanted.items()):
+                    found.append((manifest["created"], path.parent, manifest))
+            except (ValueError, KeyError, TypeError) as error:
+                log.warning("Skipping %s, which cannot be read: %s", path, error)
+        return [Result(folder, manifest) for _, folder, manifest in sorted(found, reverse=True)]
+
+    def save(self, table: pd.DataFrame, model: Model | None = None) -> Result:
+        """Store a result, bound to the weights of the model that made it."""
+        if model is not None:
+            table.attrs["fingerprint"] = model.fingerprint()
+        with self.draft() as draft:
+            return self.publish(draft, table)
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A hidden folder to fill and then `publish`. It is removed if that does not happen."""
+        folder = self.folder / f".draft-{secrets.token_hex(8)}"
+        folder.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, draft: Path, table: pd.DataFrame) -> Result:
+        """The manifest is the table's `attrs`."""
+        created = datetime.now(UTC).isoformat(timespec="microseconds")
+        manifest = {"format": FORMAT_VERSION, **table.attrs, "created": created}
+        table.to_parquet(draft / _TABLE, index=False)
+        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        for path in draft.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        subject = Path(manifest["data"]).name if manifest["data"] else ""
+        stem = "-".join(re.findall(r"[^\W_]+", f"{manifest['kind']} {subject}".lower()))[:48]
+        for attempt in count(1):
+            folder = self.folder / (stem if attempt == 1 else f"{stem}-{attempt}")
+            try:
+                draft.rename(folder)  # fails if another result has the name
+                break
+            except OSError:
+                if not folder.exists():
+                    raise
+        log.info("Saved as %s", folder)
+        return Result(folder, manifest)
+
+
+def describe(
+    kind: str, model: Model, data: str, content: object, options: Mapping[str, object]
+) -> Manifest:
+    """A manifest. `data` names the input, and `content` is what gets hashed for it."""
+    plain_options = json.loads(json.dumps(options, default=_plain))
+    return {
+        "kind": kind,
+        "model": model.name,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "data": data,
+        "data_hash": hashlib.sha256(json.dumps(content, default=_plain).encode()).hexdigest(),
+        "seed": plain_options.pop("seed", None),
+        "options": plain_options,
+    }
+
+
+def finish(
+    table: pd.DataFrame, manifest: Manifest, model: Model, workspace: Location | None
+) -> pd.DataFrame:
+    """Attach the manifest to a table and, given a workspace, save both there."""
+    table.attrs = manifest
+    if workspace is not None:
+        Workspace(workspace).save(table, model)
+    return table
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, range | set):
+        return list(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return getattr(value, "__name__", str(value))
