@@ -1,0 +1,193 @@
+"""`ablate`: how much a task's score changes when components are removed."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from random import Random
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..models.decoder import Decoder
+from ..models.errors import InputError, check_choice
+from .components import Component, Layers, components_of, find_components
+from .corpus import Corpus, CorpusReader
+from .defaults import DEFAULT_CONTEXT
+from .effects import Scale, component_effects
+from .means import site_means
+from .positions import Positions
+from .sweep.engine import Sweep
+from .sweep.metrics import MetricFunction
+from .sweep.tree import Example
+from .tables import Table
+from .tasks.task import Columns, Task, corpus_task, read_task
+from .workspace import Location, describe, finish
+
+log = logging.getLogger(__name__)
+
+_RANDOM_SETS, _CURVE_POINTS = 20, 8
+
+
+def ablate(
+    model: Decoder,
+    components: str | Iterable[str],
+    task: Table | None = None,
+    *,
+    corpus: Corpus | None = None,
+    mode: str = "zero",
+    positions: Positions = "all",
+    layers: Layers = None,
+    top: int | None = None,
+    together: bool = False,
+    metric: str | MetricFunction = "task",
+    reference: Corpus | None = None,
+    donor: str | None = None,
+    prompt: str = "prompt",
+    answer: str = "answer",
+    foil: str | None = None,
+    corrupted: str | None = None,
+    exact_answers: bool = False,
+    rows: int | None = None,
+    context: int | None = None,
+    bos: bool | None = None,
+    seed: int = 0,
+    memory_gb: float | None = None,
+    workspace: Location | None = None,
+) -> pd.DataFrame:
+    """Ablate each component in turn, or all `together`. `effect` is ablated minus baseline.
+
+    `components` holds names such as `"L9H9"` and groups such as `"heads"`. The score is a `task`'s
+    metric or the loss on a `corpus`, unless `metric` is `"kl"` or a function. The mode `mean`
+    averages a `reference` corpus, by default the prompts; `resample` copies from a `donor`,
+    `"corrupted"` or `"other"`. `prompt`, `answer`, `foil` and `corrupted` name a table's columns.
+    """
+    check_choice("mode", mode, ("zero", "mean", "resample"))
+    if isinstance(metric, str):
+        check_choice("metric", metric, ("task", "kl", "loss"))
+    for misfit, message in (
+        ((task is None) == (corpus is None), "Give either a task or a corpus to score."),
+        (metric == "loss" and corpus is None, "The metric `loss` needs a corpus, not a task."),
+        (reference is not None and mode != "mean", "A reference goes with the mode `mean`."),
+        (donor is not None and mode != "resample", "A donor goes with the mode `resample`."),
+        (together and top is not None, "`top` ranks single components, so not `together`."),
+    ):
+        if misfit:
+            raise InputError(message)
+    names = [components] if isinstance(components, str) else list(components)
+    chosen = find_components(model.config, names, layers)
+    columns = Columns(prompt=prompt, answer=answer, foil=foil, corrupted=corrupted)
+    context = min(DEFAULT_CONTEXT, model.config.context) if context is None else context
+    if task is not None:
+        scored = read_task(
+            model, task, columns, positions, rows, exact_answers=exact_answers, bos=bos, seed=seed
+        )
+    else:
+        assert corpus is not None
+        scored = corpus_task(model, corpus, positions, rows, context=context, bos=bos)
+
+    spare = scored.spare if top and not callable(metric) else []
+    examples = _prepared(scored, spare, mode, donor, seed)
+    sweep = Sweep(model, examples, scored.metric, memory_gb=memory_gb)
+    metric_name = scored.metric_name
+    if metric not in ("task", "loss"):
+        sweep = replace(sweep, metric=metric)
+        metric_name = "KL" if metric == "kl" else getattr(metric, "__name__", "function")
+    orders = _random_orders(model, chosen, seed) if together else []
+    reference_name = None
+    if mode == "mean":
+        sequences, reference_name = [e.prompt for e in scored.examples], "the prompts"
+        if reference is not None:
+            reader = CorpusReader(reference)
+            sequences = [window.ids for window in reader.windows(model, context, bos)]
+            reference_name = ", ".join(reader.names)
+        log.info(
+            "The mean is over %s: %d tokens", reference_name, sum(len(s) - 1 for s in sequences)
+        )
+        sites = {component.site for order in (chosen, *orders) for component in order}
+        sweep = replace(sweep, means=site_means(model, sites, sequences))
+
+    scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
+    if together:
+        table = _joint_effect(sweep, chosen, orders, scale)
+    else:
+        table = component_effects(sweep, chosen, scale, top=top, n_spare=len(spare), seed=seed)
+    where = positions if isinstance(positions, str | int | list) else "chosen"
+    table = table.assign(mode=mode, positions=str(where), metric=metric_name)
+    options = {
+        **{"components": names, "mode": mode, "positions": positions, "layers": layers},
+        **{"top": top, "together": together, "metric": metric_name, "reference": reference_name},
+        **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
+        **{"context": context, "bos": bos, "seed": seed, **asdict(columns)},
+    }
+    manifest = describe("ablate", model, scored.name, scored.content(), options)
+    return finish(table, manifest | table.attrs, model, workspace)
+
+
+def _prepared(
+    task: Task, spare: list[Example], mode: str, donor: str | None, seed: int
+) -> list[Example]:
+    """The examples with the donors that the mode reads, and only the positions that it edits."""
+    examples = task.examples + spare
+    if mode != "zero":
+        examples = [replace(example, edited=example.edited - {0}) for example in examples]
+        if not any(example.edited for example in examples):
+            raise InputError(f"The mode `{mode}` leaves the first position alone. Choose others.")
+    if mode != "resample":
+        return [replace(example, donor=None) for example in examples]
+    donor = donor or ("corrupted" if any(example.donor for example in examples) else "other")
+    check_choice("donor", donor, ("corrupted", "other"))
+    if donor == "corrupted":
+        task.check_corrupted()
+        log.info("Resampling from each row's corrupted prompt")
+        return examples
+    prompts = list(dict.fromkeys(tuple(example.prompt) for example in task.examples))
+    if len(prompts) < 2:
+        raise InputError("Resampling needs a `corrupted` column or at least two different prompts.")
+    log.info("Resampling from another row, drawn with seed %d", seed)
+    random = Random(seed)
+
+    def other_than(own: list[int]) -> list[int]:
+        return next(list(drawn) for drawn in random.sample(prompts, 2) if list(drawn) != own)
+
+    return [replace(example, donor=other_than(example.prompt)) for example in examples]
+
+
+def _random_orders(model: Decoder, chosen: list[Component], seed: int) -> list[list[Component]]:
+    """Lists like `chosen`, in which each component gives way to a random one of its kind."""
+    random, kinds = Random(seed), [component.kind for component in chosen]
+    layers = range(model.config.n_layers)
+    pools = {kind: components_of(model.config, [kind], layers) for kind in dict.fromkeys(kinds)}
+    orders = []
+    for _ in range(_RANDOM_SETS):
+        drawn = {kind: random.sample(pool, kinds.count(kind)) for kind, pool in pools.items()}
+        orders.append([drawn[kind].pop() for kind in kinds])
+    return orders
+
+
+def _joint_effect(
+    sweep: Sweep, chosen: list[Component], orders: Sequence[list[Component]], scale: Scale
+) -> pd.DataFrame:
+    """One row for the whole set. Its `curve` removes ever more of it, in the order given."""
+    counts = list(range(1, len(chosen) + 1))
+    if len(counts) > _CURVE_POINTS:
+        counts = np.unique(np.geomspace(1, len(chosen), _CURVE_POINTS).round()).astype(int).tolist()
+    groups = [order[:count] for order in (chosen, *orders) for count in counts]
+    rows = list(range(len(sweep.examples)))
+    table = scale.table([""] * len(groups), sweep.run(groups), rows)
+    random = table["effect"].to_numpy()[len(counts) :].reshape(len(orders), len(counts))
+    curve = table[: len(counts)].assign(
+        component="+".join(map(str, chosen)),
+        removed=counts,
+        random_effect=random.mean(axis=0),
+        random_min=random.min(axis=0),
+        random_max=random.max(axis=0),
+    )
+    points = curve[
+        ["removed", "effect", "low", "high", "random_effect", "random_min", "random_max"]
+    ]
+    return (
+        curve.tail(1)
+        .assign(curve=pd.Series([points.to_dict("records")], curve.index[-1:]))
+        .reset_index(drop=True)
+    )

@@ -1,0 +1,142 @@
+"""Corpora: text files, folders and tables, read as documents and cut into windows of tokens."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from ..models.decoder import Decoder
+from ..models.errors import InputError, check_choice, check_range
+from .prompts import check_fits
+from .tables import TABLE_SUFFIXES, Table, file_type, open_text, read_rows, source_name
+
+log = logging.getLogger(__name__)
+
+Corpus = Table | Iterable[Table]
+MAX_DOCUMENT_CHARACTERS = 10_000_000
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
+_CHARACTERS_PER_TOKENISATION = 200_000
+
+
+class Window(NamedTuple):
+    ids: list[int]  # with the BOS, where there is one
+    following: int  # the document's next token, or -1 at its end
+    document: int
+
+
+@dataclass
+class CorpusReader:
+    corpus: Corpus
+    documents: str = "paragraphs"  # what a document is in a text file
+    text: str = "text"  # the column of a table
+
+    def __post_init__(self) -> None:
+        check_choice("kind of document", self.documents, ("paragraphs", "lines", "files"))
+        corpus = self.corpus
+        is_single = isinstance(corpus, str | os.PathLike | pd.DataFrame)
+        given: list[Table] = [corpus] if is_single else list(corpus)  # type: ignore[list-item, arg-type]
+        self.names = [source_name(source) for source in given]
+        self._sources = [file for source in given for file in _files(source)]
+
+    def texts(self) -> Iterator[str]:
+        for source in self._sources:
+            for text in self._texts_of(source):
+                if len(text) > MAX_DOCUMENT_CHARACTERS:
+                    raise InputError(
+                        f"{source_name(source)} has a document of over "
+                        f"{MAX_DOCUMENT_CHARACTERS:,} characters. If each line is a text of its "
+                        "own, pass `--documents lines`."
+                    )
+                if "\0" in text:
+                    raise InputError(f"{source_name(source)} is not UTF-8 text: it has NUL bytes.")
+                if text.strip():
+                    yield text
+
+    def windows(self, model: Decoder, context: int, bos: bool | None = None) -> Iterator[Window]:
+        """Windows of at most `context` tokens, the BOS included. None crosses documents."""
+        tokenizer = model.tokenizer
+        check_range("The context", context, 2, model.config.context)
+        prefix = tokenizer.prefix(bos)
+        # Packed text marks the ends of its documents with these, and they would top every list.
+        boundaries = {tokenizer.bos_id, *tokenizer.end_ids}
+        step, n_documents, n_cut, n_predicted = context - len(prefix), 0, 0, 0
+        for texts in _portions(self.texts()):
+            for encoded in tokenizer.encode(texts, bos=False):
+                for is_boundary, tokens in groupby(encoded, boundaries.__contains__):
+                    if is_boundary:
+                        continue
+                    ids = list(tokens)
+                    for start in range(0, len(ids), step):
+                        window = prefix + ids[start : start + step]
+                        check_fits(model, window, "A document")
+                        following = ids[start + step] if start + step < len(ids) else -1
+                        n_predicted += len(window) - 1
+                        yield Window(window, following, n_documents)
+                    n_documents, n_cut = n_documents + 1, n_cut + (len(ids) > step)
+        if not n_predicted:
+            raise InputError(f"The corpus is empty: there is no text in {', '.join(self.names)}.")
+        log.info("Documents: %d, of which %d were cut into windows", n_documents, n_cut)
+
+    def _texts_of(self, source: Table) -> Iterator[str]:
+        if isinstance(source, pd.DataFrame) or file_type(source) in TABLE_SUFFIXES:
+            yield from (row.cells[self.text] for row in read_rows(source, [self.text]))
+            return
+        with open_text(source) as file:
+            lines: list[str] = []
+            length = 0
+            while line := file.readline(MAX_DOCUMENT_CHARACTERS + 2):
+                ends = {"paragraphs": line.isspace(), "lines": True, "files": False}[self.documents]
+                lines.append(line)
+                length += len(line)
+                if length > MAX_DOCUMENT_CHARACTERS + 1:
+                    yield "".join(lines)  # to be refused, before any more is read
+                if ends:
+                    yield "".join(lines).rstrip().lstrip("\n")
+                    lines, length = [], 0
+            yield "".join(lines).rstrip().lstrip("\n")
+
+
+def _files(source: Table) -> list[Table]:
+    if isinstance(source, pd.DataFrame):
+        return [source]
+    folder = Path(source).expanduser()
+    if not os.fspath(source) or not os.path.exists(folder):  # noqa: PTH110 (long text is no error)
+        raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.")
+    if not folder.is_dir():
+        return [source]
+    readable: list[Table] = []
+    skipped = []
+    for parent, folders, names in os.walk(folder):
+        # A workspace may lie inside the folder, and its results are no part of the corpus.
+        is_result = {"manifest.json", "table.parquet"} <= set(names)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in sorted(Path(parent, n) for n in names if not (n.startswith(".") or is_result)):
+            if file_type(path) in _TEXT_SUFFIXES + TABLE_SUFFIXES:
+                readable.append(path)
+            else:
+                skipped.append(path)
+    if skipped:
+        log.warning(
+            "Skipped %d files that are neither text nor tables, such as %s. A file that is named "
+            "directly is read as text.",
+            len(skipped),
+            skipped[0],
+        )
+    return readable
+
+
+def _portions(texts: Iterable[str]) -> Iterator[list[str]]:
+    portion: list[str] = []
+    length = 0
+    for text in texts:
+        portion.append(text)
+        length += len(text)
+        if length >= _CHARACTERS_PER_TOKENISATION:
+            yield portion
+            portion, length = [], 0
+    yield portion

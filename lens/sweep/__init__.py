@@ -1,0 +1,1 @@
+"""The sweep engine: many edits, each rerunning only what it can change."""

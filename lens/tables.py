@@ -1,0 +1,198 @@
+"""The one reader of tables, for tasks, corpora and probe data. Every cell is read as text."""
+
+import csv
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice, product
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import fsspec
+import pandas as pd
+import pyarrow
+import pyarrow.parquet
+
+from ..models.errors import InputError, excerpt
+from .workspace import Location
+
+Table = Location | pd.DataFrame
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+MAX_CELL_CHARACTERS = 100_000_000
+_COMPRESSED = (".gz", ".bz2", ".xz")
+_SEPARATORS = ",\t;|"
+_LINES_ABOVE_HEADER = 50
+_Record = tuple[int, dict[str, Any]]
+
+
+class Row(NamedTuple):
+    place: str  # for messages: the file and the row
+    cells: dict[str, str]  # by the names that were asked for
+
+
+def source_name(source: Table) -> str:
+    return "DataFrame" if isinstance(source, pd.DataFrame) else os.fspath(source)
+
+
+def file_type(path: Location) -> str:
+    """The suffix in lower case, looking past one that names a compression."""
+    name = PurePath(os.fspath(path).lower())
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
+
+
+@contextmanager
+def open_text(path: Location, newline: str | None = None) -> Iterator[Any]:
+    """Open a UTF-8 file, which may be compressed. Failures while reading it name the file."""
+    with _opened(path, "rt", encoding="utf-8-sig", newline=newline) as file:
+        yield file
+
+
+@contextmanager
+def _opened(path: Location, mode: str, **options: Any) -> Iterator[Any]:
+    local = Path(path).expanduser().absolute()
+    if not local.exists():
+        raise InputError(f"{path} does not exist.")
+    try:
+        with fsspec.filesystem("file").open(local, mode, compression="infer", **options) as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it in the UTF-8 encoding.") from error
+    except (EOFError, OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+
+
+def read_rows(
+    source: Table, required: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[Row]:
+    """Stream the rows that are not empty. Column names match in any letter case and spacing."""
+    name = source_name(source)
+    columns: dict[tuple[str, ...], dict[str, str]] = {}
+    for number, record in _records(source, required):
+        if not any(_text(value).strip() for value in record.values()):
+            continue
+        place, header = f"{name}, row {number}", tuple(record)
+        if header not in columns:
+            columns[header] = _match(place if columns else name, header, required, optional)
+        found = columns[header]
+        yield Row(place, dict.fromkeys(optional, "") | {c: _text(record[found[c]]) for c in found})
+
+
+def _key(column: object) -> str:
+    return " ".join(str(column).casefold().split())
+
+
+def _match(
+    place: str, header: Sequence[str], required: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, str]:
+    found = {}
+    for wanted in (*required, *optional):
+        matches = [c for c in header if c == wanted] or [
+            c for c in header if _key(c) == _key(wanted)
+        ]
+        if len(matches) > 1:
+            raise InputError(f"{place} has {len(matches)} columns named {wanted!r}.")
+        if matches:
+            found[wanted] = matches[0]
+        elif wanted in required:
+            listed = ", ".join(excerpt(str(column), 30) for column in header[:20])
+            raise InputError(f"{place} has no column {wanted!r}. Its columns are: {listed}.")
+    return found
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if value is None or value is pd.NA or value != value else str(value)
+
+
+def _records(source: Table, required: Sequence[str]) -> Iterator[_Record]:
+    if isinstance(source, pd.DataFrame):
+        header = [str(column) for column in source.columns]
+        _match("The DataFrame", header, required)
+        for number, cells in enumerate(source.itertuples(index=False), 1):
+            yield number, dict(zip(header, cells, strict=True))
+    elif file_type(source) == ".parquet":
+        with _opened(source, "rb") as file:
+            parts = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
+            yield from enumerate((record for part in parts for record in part.to_pylist()), 1)
+    elif file_type(source) in (".json", ".jsonl", ".ndjson"):
+        yield from _json_records(source)
+    elif file_type(source) in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{source} is a workbook. Export the sheet as CSV, in UTF-8.")
+    else:
+        yield from _separated_records(source, required)
+
+
+def _json_records(path: Location) -> Iterator[_Record]:
+    with open_text(path) as file:
+        is_list = file.read(1024).lstrip().startswith("[")
+        file.seek(0)
+        for line_number, text in enumerate([file.read()] if is_list else file, 1):
+            try:
+                parsed = json.loads(text.strip() or "{}", parse_float=str, parse_int=str)
+            except json.JSONDecodeError as error:
+                line = line_number + error.lineno - 1
+                raise InputError(f"{path}, line {line}, is not valid JSON: {error.msg}.") from error
+            for number, record in enumerate(parsed if is_list else [parsed], line_number):
+                if not isinstance(record, dict):
+                    raise InputError(f"{path}, row {number}, should be a JSON object of columns.")
+                yield number, record
+
+
+def _separated_records(path: Location, required: Sequence[str]) -> Iterator[_Record]:
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    n_above, separator, header = _find_header(path, required)
+
+    def rows(quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        with open_text(path, newline="") as file:
+            lines = islice(file, n_above + 1, None)
+            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+            number = n_above + 1
+            try:
+                reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+                for number, cells in enumerate(reader, n_above + 2):
+                    yield number, cells
+            except csv.Error as error:
+                problem = f"{path}, row {number + 1}, has a misplaced quotation mark ({error})."
+                raise InputError(problem) from error
+
+    # Spreadsheets quote the cells of a tab-separated file. Most other programs do not, and there
+    # a quotation mark read as syntax would swallow the rows that follow it.
+    quoted = True
+    if separator == "\t":
+        try:
+            quoted = not any("\t" in c and "\n" in c for _, cells in rows(True) for c in cells)
+        except InputError:
+            quoted = False
+    for number, cells in rows(quoted):
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, row {number}, has {len(cells)} cells under {len(header)} columns. "
+                f"A text that contains {separator!r} needs quotation marks around it."
+            )
+        yield number, dict(zip(header, cells + [""] * len(header), strict=False))
+
+
+def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The first line that names the required columns, and the separator that makes it do so."""
+    with open_text(path, newline="") as file:
+        lines = list(islice(file, _LINES_ABOVE_HEADER))
+    if not any(line.strip() for line in lines):
+        raise InputError(f"{path} is empty.")
+    if "\0" in lines[0]:
+        raise InputError(f"{path} is not UTF-8 text. Save it in the UTF-8 encoding.")
+    readings = [
+        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        for (number, line), separator in product(enumerate(lines), _SEPARATORS)
+    ]
+
+    def fitness(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
+        number, _, cells = reading
+        names = set(map(_key, cells)) - {""}
+        return len(names & set(map(_key, required))), len(names) > 1, -number, len(cells)
+
+    number, separator, header = max(readings, key=fitness)
+    _match(os.fspath(path), header, required)
+    # In a file of one column nothing separates, so its texts keep their commas.
+    return number, separator if len(header) > 1 else "\0", header

@@ -1,0 +1,250 @@
+"""A task as tokens: built in, read from a table, or made of a corpus's windows."""
+
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from random import Random
+from typing import TypeVar
+
+import pandas as pd
+import torch
+
+from ...models.decoder import Decoder
+from ...models.errors import InputError, check_range, excerpt
+from ..corpus import Corpus, CorpusReader
+from ..positions import NAMED_POSITIONS, Positions, check_positions, select_positions
+from ..prompts import check_fits
+from ..sweep.tree import Branch, Example
+from ..tables import Row, Table, read_rows, source_name
+from .answers import spaced, split_answers
+from .generators import GENERATORS
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ROWS = 32  # of a built-in task
+MAX_ROWS = 100_000
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """A table's own names for a task's columns."""
+
+    prompt: str = "prompt"
+    answer: str = "answer"
+    foil: str | None = None  # None: `foil`, if the table has it
+    corrupted: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    examples: list[Example]  # with their positions chosen, and their corrupted prompts as donors
+    places: list[str]  # each row's, for messages
+    metric: str  # what the engine computes
+    metric_name: str  # what people call it
+    spare: list[Example] = field(default_factory=list)  # fresh rows of a built-in task
+
+    def content(self) -> list[object]:
+        """What identifies the task's data."""
+        return [(example.prompt, example.branches, example.donor) for example in self.examples]
+
+    def check_corrupted(self) -> None:
+        for place, example in zip(self.places, self.examples, strict=True):
+            if example.donor is None:
+                raise InputError(f"{place}, has no corrupted prompt: fill a `corrupted` column.")
+
+
+def span_column(positions: Positions) -> str | None:
+    """The task's column that `positions` names, if it names one."""
+    if not isinstance(positions, str) or positions in NAMED_POSITIONS:
+        return None
+    return None if re.fullmatch(r"[-\d,\s]*", positions) else positions
+
+
+def read_task(
+    model: Decoder,
+    task: Table,
+    columns: Columns,
+    positions: Positions = "all",
+    rows: int | None = None,
+    *,
+    exact_answers: bool = False,
+    bos: bool | None = None,
+    seed: int = 0,
+) -> Task:
+    name, span = source_name(task), span_column(positions)
+    is_built_in = isinstance(task, str) and task in GENERATORS
+    if is_built_in:
+        n_rows = DEFAULT_ROWS if rows is None else rows
+        check_range("The number of rows", n_rows, 1, MAX_ROWS)
+        read = _generate(model, name, n_rows + DEFAULT_ROWS, seed)
+        if len(read) < n_rows:
+            raise InputError(f"The task {name} has only {len(read)} rows for this model.")
+    elif isinstance(task, pd.DataFrame) or Path(task).expanduser().exists():
+        read = _read_table(task, columns, span, rows)
+        n_rows = len(read)
+    else:
+        raise InputError(
+            f"The task {name!r} is neither a file nor one of: {', '.join(GENERATORS)}."
+        )
+
+    if ending := [row.place for row in read if row.cells["prompt"].endswith(" ")]:
+        log.warning(
+            "%d prompts end in a space (first: %s). The space is scored with the answer.",
+            len(ending),
+            ending[0],
+        )
+    examples = [_encode(model, row, exact_answers, bos) for row in read]
+    if span:
+        spans = [_span_positions(model, row, span, bos) for row in read]
+        examples = [replace(e, edited=s) for e, s in zip(examples, spans, strict=True)]
+    else:
+        examples = at_positions(examples, positions)
+    metric, metric_name = "log_probability", "log-probability"
+    if "answer" not in read[0].cells:
+        metric, metric_name = "probability", "probability difference"
+    else:
+        _show_tokens(model, examples[0])
+        if len(examples[0].branches) > 1:
+            single = all(len(ids) == 1 for example in examples for ids, _ in example.branches)
+            metric_name = "logit difference" if single else "log-probability difference"
+    places = [row.place for row in read[:n_rows]]
+    return Task(name, examples[:n_rows], places, metric, metric_name, examples[n_rows:])
+
+
+def corpus_task(
+    model: Decoder,
+    corpus: Corpus,
+    positions: Positions,
+    rows: int | None,
+    *,
+    context: int,
+    bos: bool | None = None,
+) -> Task:
+    """Each window is a row, and its score is the loss summed over its tokens."""
+    reader = CorpusReader(corpus)
+    windows = (ids for ids, _, _ in reader.windows(model, context, bos) if len(ids) > 1)
+    examples = [
+        Example(ids[:-1], [Branch(ids[-1:], -1.0)], n_read=len(ids) - 1)
+        for ids in _at_most(windows, rows, "The corpus")
+    ]
+    places = [f"window {number}" for number in range(1, len(examples) + 1)]
+    name = ", ".join(reader.names)
+    return Task(name, at_positions(examples, positions), places, "log_probability", "loss")
+
+
+def at_positions(examples: list[Example], positions: Positions) -> list[Example]:
+    lengths = [len(example.prompt) for example in examples]
+    check_positions(positions, lengths)
+    every = torch.arange(max(example.length for example in examples))
+    chosen = select_positions(positions, every[None], torch.tensor(lengths)[:, None])
+    return [
+        replace(example, edited=frozenset(every[row & (every < example.length)].tolist()))
+        for example, row in zip(examples, chosen, strict=True)
+    ]
+
+
+def _at_most(items: Iterable[_Item], rows: int | None, what: str) -> list[_Item]:
+    if rows is not None:
+        check_range("The number of rows", rows, 1, MAX_ROWS)
+    taken = list(islice(items, rows or MAX_ROWS + 1))
+    if not taken:
+        raise InputError(f"{what} has no rows.")
+    if len(taken) > MAX_ROWS:
+        raise InputError(f"{what} has over {MAX_ROWS:,} rows. Take the first ones with `--rows`.")
+    return taken
+
+
+def _generate(model: Decoder, name: str, n_rows: int, seed: int) -> list[Row]:
+    """Distinct prompts, each as long as its corrupted form under this model's tokenizer."""
+    distinct: dict[str, dict[str, str]] = {}
+    for cells in islice(GENERATORS[name](Random(seed)), 50 * n_rows):
+        clean, corrupted = model.tokenizer.encode([cells["prompt"], cells["corrupted"]])
+        if len(clean) == len(corrupted):
+            distinct.setdefault(cells["prompt"], cells)
+        if len(distinct) == n_rows:
+            break
+    return [Row(f"{name}, row {n}", cells) for n, cells in enumerate(distinct.values(), 1)]
+
+
+def _read_table(table: Table, columns: Columns, span: str | None, rows: int | None) -> list[Row]:
+    named = {role: name for role, name in asdict(columns).items() if name}
+    named |= {span: span} if span and span not in named else {}
+    optional = [role for role in ("foil", "corrupted") if role not in named]
+    names = named | {role: role for role in optional}
+    read = [
+        Row(place, {role: cells[name] for role, name in names.items()})
+        for place, cells in _at_most(
+            read_rows(table, list(named.values()), optional), rows, source_name(table)
+        )
+    ]
+    # A foil in only some rows would mix two metrics in one mean.
+    for role in ("prompt", "answer", "foil"):
+        empty = [row.place for row in read if not row.cells[role]]
+        if empty and (role != "foil" or len(empty) < len(read)):
+            raise InputError(f"{empty[0]}, has no {role}.")
+    return read
+
+
+def _encode(model: Decoder, row: Row, exact_answers: bool, bos: bool | None) -> Example:
+    tokenizer, cells = model.tokenizer, row.cells
+    prompt, corrupted = cells["prompt"], cells["corrupted"]
+    if "answer" not in cells:
+        # Years are cut off after a bracket, since some would merge with their century.
+        _, years = split_answers(tokenizer, "(", [f"{year:02}" for year in range(100)], bos)
+        threshold = int(cells["threshold"])
+        branches = [Branch(ids, 1.0 if n > threshold else -1.0) for n, ids in enumerate(years)]
+        ids, donor = tokenizer.encode([prompt, corrupted], bos)
+        return Example(ids, branches, donor=donor)
+    answers = [cells[role] for role in ("answer", "foil") if cells[role]]
+
+    def split(text: str) -> tuple[list[int], list[list[int]]]:
+        written = answers if exact_answers else [spaced(text, answer) for answer in answers]
+        ids, continuations = split_answers(tokenizer, text, written, bos)
+        if not ids:
+            raise InputError(f"{row.place}, has no token before its answer.")
+        for continuation in continuations:
+            check_fits(model, ids + continuation[:-1], f"The prompt of {row.place},")
+        return ids, continuations
+
+    ids, continuations = split(prompt)
+    branches = [Branch(*pair) for pair in zip(continuations, (1.0, -1.0), strict=False)]
+    if not corrupted:
+        return Example(ids, branches)
+    donor, donor_continuations = split(corrupted)
+    if donor_continuations != continuations:
+        raise InputError(
+            f"In {row.place}, the answer splits into other tokens after the corrupted prompt. "
+            "End both prompts alike."
+        )
+    return Example(ids, branches, donor=donor)
+
+
+def _span_positions(model: Decoder, row: Row, column: str, bos: bool | None) -> frozenset[int]:
+    """The tokens of every place where the column's text stands in the prompt."""
+    if column not in row.cells:
+        choices = ", ".join([*NAMED_POSITIONS, *({"subject"} & row.cells.keys())])
+        raise InputError(f"Unknown positions {column!r}. This task has: {choices}, or numbers.")
+    prompt, wanted = row.cells["prompt"], re.escape(row.cells[column].strip())
+    found = list(re.finditer(rf"(?<!\w){wanted}(?!\w)", prompt)) or list(
+        re.finditer(wanted, prompt)
+    )
+    if not wanted or not found:
+        text = excerpt(row.cells[column])
+        raise InputError(f"In {row.place}, the {column} {text} is not in the prompt.")
+    (encoded,) = model.tokenizer.encode_with_spans([prompt], bos)
+    return frozenset(
+        position
+        for position, (start, end) in enumerate(encoded.spans)
+        if any(start < match.end() and end > match.start() for match in found)
+    )
+
+
+def _show_tokens(model: Decoder, example: Example) -> None:
+    labels = model.tokenizer.vocabulary.labels
+    scored = " against ".join(str(labels(branch.ids)) for branch in example.branches)
+    log.info("The first row scores %s after …%s", scored, labels(example.prompt)[-3:])
