@@ -1,0 +1,1 @@
+"""The neuron index: what each neuron fires on, and what its value promotes."""

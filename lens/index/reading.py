@@ -1,0 +1,183 @@
+"""Reading a stored index, with neither the model nor torch."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+
+from ...models.checkpoints.files import model_name, weights_stamp
+from ...models.config import Config, Experts
+from ...models.errors import InputError, check_choice
+from ...models.vocabulary import Vocabulary
+from ..components import Component, find_component
+from ..defaults import DEFAULT_WORKSPACE
+from ..workspace import Location, Model, Result, Workspace
+from . import layout
+
+EXAMPLE_KINDS = (*layout.SIDES, "sample")
+_EXAMPLE_COLUMNS = [
+    *("rank", "activation", "token", "context", "next_token", "document"),
+    *("ids", "strip_tokens", "strip_activations", "strip_position"),
+]
+
+
+class NeuronIndex:
+    def __init__(self, result: Result) -> None:
+        self.result, self.manifest = result, result.manifest
+        self.layers: list[int] = self.manifest["options"]["layers"]
+        stored = self.manifest["config"]
+        sizes = ("vocab_size", "context", "width", "n_layers", "n_heads", "ffn_width")
+        experts = stored["experts"] and Experts(
+            **stored["experts"] | {"dense_layers": tuple(stored["experts"]["dense_layers"])}
+        )
+        self.config = Config(**{size: stored[size] for size in sizes}, experts=experts)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        data, edges = self._read(layout.VOCABULARY_FILE, ["bytes", "edges"])
+        return Vocabulary(lambda token: data[edges[token] : edges[token + 1]].tobytes())
+
+    def find(self, name: str) -> Component:
+        neuron = find_component(self.config, name)
+        if not neuron.kind.endswith("neuron"):
+            raise InputError(f"{neuron} is not a neuron. Neurons are written like L8N2049.")
+        if neuron.layer not in self.layers:
+            listed = ", ".join(map(str, self.layers))
+            raise InputError(f"The index {self.result.name} holds only the layers {listed}.")
+        return neuron
+
+    def examples(self, name: str, kind: str = "top") -> pd.DataFrame:
+        """`context` ends with the token that fired, and `ids` runs again to the same activation."""
+        check_choice("kind of example", kind, EXAMPLE_KINDS)
+        prefix = "sample" if kind == "sample" else "extreme"
+        names = [f"{prefix}_{part}" for part in ("offsets", "values", "strips")]
+        offsets, values, strips = self._read_neuron(layout.layer_file, name, names)
+        found = offsets >= 0
+        if kind in layout.SIDES:
+            found[1 - layout.SIDES.index(kind)] = False
+        offsets, values = offsets[found], values[found]
+        strips = (strips[found].astype(np.int32) << 16).view(np.float32)  # from bfloat16's bits
+        order = np.argsort(values if kind == "negative" else -values, kind="stable")
+        with self._open(layout.CORPUS_FILE) as corpus:
+            rows = [
+                [rank, float(values[n]), *self._example(corpus, int(offsets[n]), strips[n])]
+                for rank, n in enumerate(order, 1)
+            ]
+        return pd.DataFrame(rows, columns=_EXAMPLE_COLUMNS)
+
+    def value_tokens(self, name: str) -> pd.DataFrame:
+        """What the neuron's value promotes and suppresses, under the raw projection."""
+        ids, logits = self._read_neuron(layout.values_file, name, ["ids", "logits"])
+        columns: dict[str, Any] = {}
+        for side, heading in enumerate(("promoted", "suppressed")):
+            columns[heading] = [self.vocabulary.text([token]) for token in ids[side].tolist()]
+            columns[f"{heading}_logit"] = logits[side]
+        return pd.DataFrame(columns)
+
+    def histogram(self, name: str) -> pd.DataFrame:
+        """The share of tokens whose activation lies between `low` and `high`."""
+        (counts,) = self._read_neuron(layout.layer_file, name, ["histogram"])
+        powers = 2.0 ** np.arange(layout.LOWEST_POWER, layout.HIGHEST_POWER)
+        side = np.append(np.outer(powers, [1, 1.5]), np.inf)
+        edges = np.concatenate([-side[::-1], [0], side])
+        return pd.DataFrame({"low": edges[:-1], "high": edges[1:], "share": counts / counts.sum()})
+
+    @cached_property
+    def _ends(self) -> Any:
+        return self._read(layout.CORPUS_FILE, ["ends"])[0]
+
+    def _example(self, corpus: Any, offset: int, strip: Any) -> list[object]:
+        window = int(self._ends.searchsorted(np.int32(offset), side="right"))
+        start = int(self._ends[window - 1]) if window else 0
+        ids = corpus.get_slice("ids")[start : int(self._ends[window])].tolist()
+        following, document = (
+            int(corpus.get_slice(name)[window : window + 1][0])
+            for name in ("following", "documents")
+        )
+        at, first = offset - start, int(self.manifest["bos_id"] is not None)
+        known = ids + [following] * (following >= 0)
+        labels = self.vocabulary.labels(known)
+        pieces = self.vocabulary.pieces(known)
+        shown = range(max(first, at - layout.BEFORE), min(len(ids), at + layout.AFTER + 1))
+        return [
+            labels[at],
+            "".join(pieces[first : at + 1]),
+            labels[at + 1] if at + 1 < len(known) else "",
+            document,
+            ids[: at + 1],
+            pieces[shown.start : shown.stop],
+            [float(strip[position - at + layout.BEFORE]) for position in shown],
+            at - shown.start,
+        ]
+
+    def _read_neuron(self, file_of: Any, name: str, arrays: Sequence[str]) -> list[Any]:
+        neuron = self.find(name)
+        row = int(np.ravel_multi_index(neuron.unit, self.config.neuron_shape(neuron.layer)))
+        return [part[0] for part in self._read(file_of(neuron.layer), arrays, slice(row, row + 1))]
+
+    def _read(self, file: str, arrays: Sequence[str], rows: slice = slice(None)) -> list[Any]:
+        with self._open(file) as stored:
+            return [stored.get_slice(array)[rows] for array in arrays]
+
+    def _open(self, file: str) -> safe_open:
+        try:
+            return safe_open(self.result.folder / file, "numpy")
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"The index {self.result.folder} is damaged: {error}") from error
+
+
+def open_index(
+    model: Model | Location, *, index: str | None = None, workspace: Location = DEFAULT_WORKSPACE
+) -> NeuronIndex:
+    """The model's newest index, or the one named. A model may be given by its name alone."""
+    store = Workspace(workspace)
+    stored = store.results("index")
+    if isinstance(model, Model):
+        name, fingerprint = model.name, model.fingerprint()
+        own = [result for result in stored if result.manifest["fingerprint"] == fingerprint]
+    else:
+        name = model_name(model)
+        own = [result for result in stored if result.manifest["model"] == name]
+    for result in own:
+        if index in (None, result.name) and (isinstance(model, Model) or _is_current(result)):
+            return NeuronIndex(result)
+    held = ", ".join(f"{result.name} ({result.manifest['model']})" for result in stored)
+    raise InputError(
+        f"{store.folder} has no index{f' named {index!r}' if index else ''} of the present weights "
+        f"of {name}. Build one with `layerscope index`.{f' It holds: {held}.' if held else ''}"
+    )
+
+
+def _is_current(result: Result) -> bool:
+    """False if the model is a folder whose weights have changed since, as training does."""
+    folder = Path(result.manifest["model"])
+    stamp = weights_stamp(folder) if folder.is_absolute() else []
+    if not stamp or stamp == result.manifest["weights_stamp"]:
+        return True
+    from ...models.checkpoints.loading import load
+
+    model = load(folder, device="cpu", dtype=result.manifest["dtype"])
+    return bool(model.fingerprint() == result.manifest["fingerprint"])
+
+
+def neuron(
+    model: Model | Location,
+    component: str,
+    *,
+    examples: str = "top",
+    index: str | None = None,
+    workspace: Location = DEFAULT_WORKSPACE,
+) -> pd.DataFrame:
+    """One neuron's `top`, `negative` or across-the-range `sample` examples, from the index."""
+    stored = open_index(model, index=index, workspace=workspace)
+    table = stored.examples(component, examples)
+    table.attrs = {
+        key: stored.manifest[key] for key in ("model", "dtype", "fingerprint", "data_hash")
+    }
+    table.attrs |= {"kind": "neuron", "data": str(stored.find(component)), "seed": None}
+    table.attrs["options"] = {"examples": examples, "index": stored.result.name}
+    return table

@@ -1,0 +1,67 @@
+"""Streaming statistics of one layer's neurons."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ...models.errors import InputError
+from .examples import Extremes, RangeSample, Windows, half_octave
+from .layout import BINS_PER_SIDE, LOWEST_POWER
+
+_FIRST_BIN = 2 * (127 + LOWEST_POWER) - 1  # as `half_octave` counts; it holds all that is smaller
+
+
+class LayerStatistics:
+    """The histogram counts one token in `histogram_step`. All else reads every token."""
+
+    def __init__(
+        self, layer: int, n_neurons: int, top_k: int, histogram_step: int, device: torch.device
+    ) -> None:
+        self.layer, self.histogram_step, self.n_tokens = layer, histogram_step, 0
+        self.extremes = Extremes(n_neurons, top_k, device)
+        self.sample = RangeSample(n_neurons, device)
+        self.peaks = torch.full((2 * n_neurons,), -torch.inf, device=device)
+        # Of activations, their squares and their being above zero. MPS has no float64.
+        self.sums = torch.zeros(3, n_neurons, dtype=torch.float64)
+        self.histogram = torch.zeros(2 * BINS_PER_SIDE, n_neurons, dtype=torch.int32, device=device)
+
+    def update(self, activations: Float[Tensor, "window position neuron"], batch: Windows) -> None:
+        """Overwrites the activations at padding, which no real token reads."""
+        padding = (~batch.mask).nonzero(as_tuple=True)
+        activations[padding] = activations[padding[0], 1]
+        text = activations[:, 1:]
+        peaks = torch.cat([text.amax(dim=1), -text.amin(dim=1)], dim=1).float()
+        if not peaks.sum().isfinite():
+            raise InputError(f"Layer {self.layer} produced an infinite or NaN activation.")
+        self.peaks = torch.maximum(self.peaks, peaks.amax(dim=0))
+        self.extremes.offer(activations, peaks, batch)
+        self.sample.offer(activations, peaks, batch)
+
+        activations[padding] = 0
+        text = text.float()
+        work = text.square()
+        squares = work.sum(dim=1)
+        positive = torch.gt(text, 0, out=work).sum(dim=1)
+        self.sums += torch.stack([text.sum(dim=1), squares, positive]).sum(dim=1).cpu()
+        self.n_tokens += int(batch.mask[:, 1:].sum())
+
+        counted = text[(batch.mask & (batch.draws % self.histogram_step == 0))[:, 1:]]
+        bins = (half_octave(counted) - _FIRST_BIN).clamp_(0, BINS_PER_SIDE - 1)
+        bins = torch.where(counted > 0, BINS_PER_SIDE + bins, BINS_PER_SIDE - 1 - bins).long()
+        self.histogram.scatter_add_(0, bins, self.histogram.new_ones(()).expand_as(bins))
+
+    def arrays(self) -> dict[str, Tensor]:
+        arrays = self.extremes.arrays("extreme") | self.sample.arrays("sample")
+        arrays["histogram"] = self.histogram.T
+        return {name: array.cpu().contiguous() for name, array in arrays.items()}
+
+    def summary(self) -> dict[str, Float[Tensor, "neuron"]]:
+        mean, mean_square, firing_rate = self.sums / self.n_tokens
+        maximum, negated_minimum = self.peaks.cpu().chunk(2)
+        return {
+            "maximum": maximum,
+            "minimum": 0 - negated_minimum,
+            "firing_rate": firing_rate.float(),
+            "mean": mean.float(),
+            "std": (mean_square - mean**2).clamp(min=0).sqrt().float(),
+        }
