@@ -1,0 +1,54 @@
+"""`demo`: the three main jobs on the built-in samples, and then the dashboard."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from ..lens.ablation import ablate
+from ..lens.defaults import DEFAULT_WORKSPACE
+from ..lens.index.building import index
+from ..lens.workspace import Location, Workspace
+from ..models.decoder import Decoder
+from ..probes.labelled import SAMPLES
+from ..probes.probing import probe
+from . import server
+
+log = logging.getLogger(__name__)
+
+
+def demo(
+    model: Decoder,
+    *,
+    workspace: Location = DEFAULT_WORKSPACE,
+    dashboard: bool = True,
+    port: int | None = None,
+    seed: int = 0,
+) -> None:
+    """Steps whose results the workspace already holds, for these weights, are not run again."""
+    store, corpus = Workspace(workspace), str(SAMPLES / "corpus")
+    store.check_writable()
+    done = {
+        (each.manifest["kind"], each.manifest["data"])
+        for each in store.results(fingerprint=model.fingerprint(), model=model.name, seed=seed)
+        if _is_whole_default(each.manifest["options"], model.config.n_layers)
+    }
+    steps: list[tuple[str, str, str, Callable[..., object]]] = [
+        ("Indexing neurons on the sample corpus", "index", corpus, partial(index, model)),
+        ("Probing for part of speech", "probe", "pos", partial(probe, model)),
+        ("Probing for sentiment", "probe", "sentiment", partial(probe, model)),
+        ("Ablating every head on the IOI task", "ablate", "ioi", partial(ablate, model, "heads")),
+    ]
+    for number, (title, kind, data, experiment) in enumerate(steps, 1):
+        is_done = (kind, data) in done
+        log.info("[%d/%d] %s%s", number, len(steps), title, ": already done" if is_done else "")
+        if not is_done:
+            experiment(data, seed=seed, workspace=workspace)
+    if dashboard:
+        server.dashboard(workspace, port=port, model=model.name)
+
+
+def _is_whole_default(options: dict[str, object], n_layers: int) -> bool:
+    """A user's narrower run on a sample does not stand in for the demo's."""
+    all_layers = options.get("layers") in (None, list(range(n_layers)))
+    narrowed = options.get("top") or options.get("together")
+    return all_layers and not narrowed and options.get("components", ["heads"]) == ["heads"]

@@ -1,0 +1,113 @@
+"""Commands for the dashboard and the neuron index."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import layerscope as ls
+
+from ..lens.defaults import DEFAULT_TOP_K
+from ..models.checkpoints.files import model_name
+from . import options as o
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    dashboard: Annotated[bool, Option(help="Serve the results when they are ready.")] = True,
+    port: o.Port = None,
+    seed: o.Seed = 0,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    workspace: o.Workspace = o.WORKSPACE,
+) -> None:
+    """Fill a workspace from the built-in samples and open the dashboard."""
+    from ..dashboards.server import free_port
+
+    if dashboard:
+        free_port(port)  # a port that is taken should be refused before the work
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    ls.demo(loaded, workspace=workspace, dashboard=False, seed=seed)
+    del loaded  # the server is another process, and needs the memory more
+    if dashboard:
+        ls.dashboard(workspace, port=port, model=model_name(model, revision))
+
+
+@app.command()
+def dashboard(
+    port: o.Port = None,
+    model: Annotated[
+        str | None, Option(help="The model whose results open first.", show_default="the newest")
+    ] = None,
+    workspace: o.Workspace = o.WORKSPACE,
+) -> None:
+    """Serve a workspace, to this machine only."""
+    ls.dashboard(workspace, port=port, model=model and model_name(model))
+
+
+@app.command()
+def index(
+    corpus: Annotated[list[str], Argument(help="Text files, folders of them, or tables.")],
+    top_k: Annotated[int, Option(help="Examples kept for each neuron.")] = DEFAULT_TOP_K,
+    context: o.Context = None,
+    layers: o.Layers = None,
+    documents: Annotated[
+        str, Option(help="A text file's documents are its paragraphs, its lines, or whole files.")
+    ] = "paragraphs",
+    text: o.TextColumn = "text",
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = 0,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    bos: o.Bos = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Find every neuron's top examples in a corpus."""
+    from .output import Output
+
+    output = Output(workspace, out, json)
+    table = ls.index(
+        ls.load(model, revision=revision, device=device, dtype=dtype),
+        corpus,
+        top_k=top_k,
+        context=context,
+        layers=layers,
+        documents=documents,
+        text=text,
+        bos=bos,
+        batch_size=batch_size,
+        seed=seed,
+        workspace=workspace,
+    )
+    output.show(table, rank_by=table["maximum"])
+
+
+@app.command()
+def neuron(
+    component: Annotated[str, Argument(help="Such as L10N2601.")],
+    examples: Annotated[str, Option(help="top, negative, or a sample of its range.")] = "top",
+    index: Annotated[str | None, Option(help="An index's name.", show_default="newest")] = None,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Show one neuron's examples, and the tokens that it promotes, from the index."""
+    from .output import Output, print_table
+
+    output, name = Output(workspace, out, json), model_name(model, revision)
+    table = ls.neuron(name, component, examples=examples, index=index, workspace=workspace)
+    output.deliver(table)
+    if not json:
+        stored = ls.open_index(name, index=table.attrs["options"]["index"], workspace=workspace)
+        print("\nIts value, under the raw projection:")
+        print_table(stored.value_tokens(component).head(10))

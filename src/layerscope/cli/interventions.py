@@ -1,0 +1,95 @@
+"""Commands that edit activations and measure the effect."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import layerscope as ls
+
+from . import options as o
+
+app = typer.Typer()
+
+Components = Annotated[
+    list[str],
+    Argument(help="heads, neurons, experts, layers, attention, mlps, or names such as L9H9."),
+]
+
+
+@app.command()
+def ablate(
+    components: Components,
+    task: Annotated[str | None, Option(help=o.TASK_HELP, rich_help_panel="Task")] = None,
+    corpus: Annotated[
+        list[str] | None,
+        Option(help="Score the loss on this corpus instead.", rich_help_panel="Task"),
+    ] = None,
+    mode: Annotated[str, Option(help="zero, mean or resample.")] = "zero",
+    positions: o.Positions = "all",
+    layers: o.Layers = None,
+    top: o.Top = None,
+    together: Annotated[
+        bool, Option("--together", help="Ablate them all at once, beside random sets.")
+    ] = False,
+    metric: Annotated[str, Option(help="task, kl, or loss (with --corpus).")] = "task",
+    reference: Annotated[
+        list[str] | None, Option(help="A corpus for the mean.", show_default="the prompts")
+    ] = None,
+    donor: Annotated[
+        str | None,
+        Option(help="Resample from: corrupted or other.", show_default="corrupted, if given"),
+    ] = None,
+    prompt: o.PromptColumn = "prompt",
+    answer: o.AnswerColumn = "answer",
+    foil: o.FoilColumn = None,
+    corrupted: o.CorruptedColumn = None,
+    exact_answers: o.ExactAnswers = False,
+    rows: o.Rows = None,
+    context: o.Context = None,
+    seed: o.Seed = 0,
+    memory_gb: o.Memory = None,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    bos: o.Bos = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Ablate each component in turn. The effect is ablated minus baseline."""
+    import pandas as pd
+
+    from .output import Output, print_table
+
+    output = Output(workspace, out, json)
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    table = ls.ablate(
+        loaded,
+        components,
+        task,
+        corpus=corpus,
+        mode=mode,
+        positions=positions,
+        layers=layers,
+        top=top,
+        together=together,
+        metric=metric,
+        reference=reference,
+        donor=donor,
+        prompt=prompt,
+        answer=answer,
+        foil=foil,
+        corrupted=corrupted,
+        exact_answers=exact_answers,
+        rows=rows,
+        context=context,
+        bos=bos,
+        seed=seed,
+        memory_gb=memory_gb,
+    )
+    output.deliver(table, loaded, rank_by=table["effect"].abs())
+    if together and not json:
+        print("\nRemoving them one after another, beside random sets of each size:")
+        print_table(pd.DataFrame(table["curve"][0]))

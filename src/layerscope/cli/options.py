@@ -1,0 +1,80 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..lens.defaults import DEFAULT_WORKSPACE
+from ..models.config import DEFAULT_MODEL
+
+MODEL, WORKSPACE = DEFAULT_MODEL, Path(DEFAULT_WORKSPACE)
+_MODEL, _RESULTS, _TASK = "Model", "Results", "Task"
+
+Model = Annotated[str, Option(help="A hub id or a folder.", rich_help_panel=_MODEL)]
+Revision = Annotated[
+    str | None,
+    Option(help="A hub branch, tag or commit, such as step1000.", rich_help_panel=_MODEL),
+]
+Device = Annotated[
+    str | None,
+    Option(help="cpu, cuda, cuda:N or mps.", show_default="best present", rich_help_panel=_MODEL),
+]
+Dtype = Annotated[str, Option(help="float32, bfloat16 or float16.", rich_help_panel=_MODEL)]
+Bos = Annotated[
+    bool | None,
+    Option(
+        "--bos/--no-bos",
+        help="Put the BOS token in front.",
+        show_default="the model's custom",
+        rich_help_panel=_MODEL,
+    ),
+]
+
+Workspace = Annotated[Path, Option(help="The folder of results.", rich_help_panel=_RESULTS)]
+Out = Annotated[
+    Path | None,
+    Option(
+        help="Also write the table to a .csv, .json or .parquet file.", rich_help_panel=_RESULTS
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print all rows as JSON.", rich_help_panel=_RESULTS)]
+
+Seed = Annotated[int, Option(help="For every random choice.")]
+Layers = Annotated[str | None, Option(help="Such as 8-11 or 0,3.", show_default="all")]
+TextColumn = Annotated[str, Option(help="A table's column of text.")]
+BatchSize = Annotated[int | None, Option(help="Texts at once.", show_default="what fits")]
+Context = Annotated[
+    int | None, Option(help="Tokens in a window of a corpus, with the BOS.", show_default="128")
+]
+Port = Annotated[int | None, Option(help="On 127.0.0.1.", show_default="first free from 8501")]
+
+Positions = Annotated[
+    str, Option(help="all, text, last, numbers such as 2,5-7 or -2, or a task column with a span.")
+]
+Top = Annotated[int | None, Option(help="Find only this many, the strongest.")]
+Memory = Annotated[
+    float | None,
+    Option(help="Working memory for batches.", show_default="1, or half of a GPU's free memory"),
+]
+TASK_HELP = "ioi, induction, greater-than, agreement, facts, or a table of prompt and answer."
+Task = Annotated[str, Option(help=TASK_HELP, rich_help_panel=_TASK)]
+PromptColumn = Annotated[str, Option(help="The column of prompts.", rich_help_panel=_TASK)]
+AnswerColumn = Annotated[str, Option(help="The column of answers.", rich_help_panel=_TASK)]
+FoilColumn = Annotated[
+    str | None,
+    Option(help="The column of wrong answers.", show_default="foil", rich_help_panel=_TASK),
+]
+CorruptedColumn = Annotated[
+    str | None,
+    Option(
+        help="The column of corrupted prompts.", show_default="corrupted", rich_help_panel=_TASK
+    ),
+]
+ExactAnswers = Annotated[
+    bool, Option("--exact-answers", help="Add no space before answers.", rich_help_panel=_TASK)
+]
+Rows = Annotated[
+    int | None,
+    Option(help="Use the first N rows.", show_default="all; 32 if built in", rich_help_panel=_TASK),
+]

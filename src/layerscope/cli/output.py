@@ -1,0 +1,105 @@
+"""What a command does with its table: save it, write it, and print it."""
+
+import logging
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..lens.display import quoted, visible
+from ..lens.export import as_json, check_destination, write_table
+from ..lens.workspace import Model, Workspace
+
+log = logging.getLogger(__name__)
+
+_ROWS_SHOWN, _CONTEXT_SHOWN = 25, 60
+_QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "piece")
+# These stand once above the table where all of its rows agree.
+_HEADINGS = (
+    *("mode", "positions", "metric", "baseline", "direction", "clean", "corrupted", "to"),
+    *("majority", "n_train", "n_test", "screened", "estimate_correlation"),
+)
+
+
+@dataclass
+class Output:
+    """Made before the work starts, so that a bad destination costs none of it."""
+
+    workspace: Path
+    out: Path | None
+    json: bool
+
+    def __post_init__(self) -> None:
+        if self.out:
+            check_destination(self.out)
+        Workspace(self.workspace).check_writable()
+
+    def deliver(
+        self,
+        table: pd.DataFrame,
+        model: Model | None = None,
+        rank_by: "pd.Series[float] | None" = None,
+    ) -> None:
+        try:
+            Workspace(self.workspace).save(table, model)
+        finally:  # a full disk must not cost the result
+            self.show(table, rank_by)
+
+    def show(self, table: pd.DataFrame, rank_by: "pd.Series[float] | None" = None) -> None:
+        """People see only the first rows of a long table by `rank_by`, where that is given."""
+        if self.out:
+            write_table(table, self.out)
+        if self.json:
+            print(as_json(table))
+        elif (
+            rank_by is not None
+            and len(table) > _ROWS_SHOWN
+            and not table.attrs["options"].get("top")
+        ):
+            print_table(table.loc[rank_by.nlargest(_ROWS_SHOWN).index])
+            log.info(
+                "The strongest %d of %d rows. --out and --json give all.", _ROWS_SHOWN, len(table)
+            )
+        else:
+            print_table(table)
+
+
+def print_table(table: pd.DataFrame) -> None:
+    # Off a terminal nothing limits the width, and a cut line would lose text.
+    console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+    table = table.dropna(axis="columns", how="all") if len(table) else table
+    shared = [name for name in _HEADINGS if name in table and table[name].nunique() == 1]
+    if shared:
+        heading = "  ".join(f"{name}: {_cell(name, table[name].iloc[0])}" for name in shared)
+        console.print(Text(heading, style="bold"))
+    lists = [
+        name for name in table if len(table) and pd.api.types.is_list_like(table[name].iloc[0])
+    ]
+    table = table.drop(columns=[*shared, *lists, "strip_position"], errors="ignore")
+    printed = Table(box=None, pad_edge=False)
+    for name in map(str, table.columns):
+        is_number = pd.api.types.is_numeric_dtype(table[name])
+        printed.add_column(
+            name,
+            justify="right" if is_number or name == "context" else "left",
+            overflow="fold",
+            no_wrap=is_number,
+        )
+    for row in table.to_dict("records"):
+        printed.add_row(*(Text(_cell(str(name), value)) for name, value in row.items()))
+    console.print(printed)
+
+
+def _cell(column: str, value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.2e}" if 0 < abs(value) < 5e-4 else f"{value:.4f}"
+    if isinstance(value, int) and abs(value) >= 1_000_000:
+        return f"{value:,}"
+    text = str(value)
+    if column == "context" and len(text) > _CONTEXT_SHOWN:
+        text = "…" + text[-_CONTEXT_SHOWN:]
+    return quoted(text) if column in _QUOTED else visible(text)
