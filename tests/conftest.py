@@ -1,0 +1,69 @@
+import logging
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+import layerscope as ls
+from tiny import save_checkpoint
+
+# Every annotation, with its shapes, is checked at run time. `layerscope` imports lazily, so this
+# comes soon enough.
+install_import_hook(
+    ["layerscope.models", "layerscope.lens", "layerscope.probes"],
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+)
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return ls.load("openai-community/gpt2", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random three-layer GPT-2, saved by `transformers`, with a byte-level tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny")
+    save_checkpoint("gpt2", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    return ls.load(tiny_folder, device="cpu")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def command(tiny_folder, monkeypatch, capsys):
+    """Run `layerscope ...` in this process, on the tiny model unless another is named."""
+    from layerscope.cli.main import main
+
+    log = logging.getLogger("layerscope")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+
+    def run(*arguments):
+        model = [] if "--model" in arguments else ["--model", tiny_folder]
+        monkeypatch.setattr(sys, "argv", ["layerscope", *map(str, [*arguments, *model])])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stopped.value.code, out=out, err=err)
+
+    return run

@@ -1,0 +1,167 @@
+"""The neuron index, against brute force."""
+
+import copy
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pytest import approx
+
+import layerscope as ls
+from tiny import END, TEXTS, close, save_checkpoint
+
+CONTEXT, TOP_K = 12, 5
+NEURONS = [(0, 0), (0, 77), (1, 5), (1, 127), (2, 64), (2, 31)]
+
+
+def corpus_of(texts):
+    return pd.DataFrame({"text": texts})
+
+
+def documents():
+    """With copies, shared beginnings, and documents that need several windows."""
+    words, choose = " ".join(TEXTS).split(), random.Random(0)
+    drawn = [" ".join(choose.choices(words, k=choose.randint(1, 20))) for _ in range(30)]
+    return TEXTS * 3 + drawn + [text + " and more" for text in drawn[:10]]
+
+
+def windows_of(model, texts):
+    return [
+        [0, *ids[start : start + CONTEXT - 1]]
+        for ids in model.tokenizer.encode(texts, bos=False)
+        for start in range(0, len(ids), CONTEXT - 1)
+    ]
+
+
+def brute_force(model):
+    """Each window with its activations as [layer, position, neuron], run alone."""
+    return [
+        (window, ls.run(model, torch.tensor(window), record="neurons")["neurons"][:, 0])
+        for window in windows_of(model, documents())
+    ]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 7, CONTEXT, None])
+def test_the_index_equals_a_brute_force_search(tiny, batch_size):
+    table = ls.index(
+        tiny, corpus_of(documents()), top_k=TOP_K, context=CONTEXT, batch_size=batch_size
+    )
+    index, runs = ls.open_index(tiny), brute_force(tiny)
+    for layer, neuron in NEURONS:
+        name = f"L{layer}N{neuron}"
+        for kind, sign in (("top", 1), ("negative", -1)):
+            best = {}
+            for window, activations in runs:
+                value, at = (sign * activations[layer, 1:, neuron]).max(0)
+                best[tuple(window[: at + 2])] = float(value)
+            found = index.examples(name, kind)
+            close(sign * found["activation"].to_numpy(), sorted(best.values())[::-1][:TOP_K], 1e-5)
+            assert len(set(map(tuple, found["ids"]))) == TOP_K
+            close([best[tuple(ids)] for ids in found["ids"]], sign * found["activation"].to_numpy())
+        values = torch.cat([activations[layer, 1:, neuron] for _, activations in runs])
+        row = table.set_index("component").loc[name]
+        expected = [
+            values.max(),
+            values.min(),
+            values.mean(),
+            values.std(correction=0),
+            (values > 0).float().mean(),
+        ]
+        close(row[["maximum", "minimum", "mean", "std", "firing_rate"]].tolist(), expected)
+        histogram = index.histogram(name)
+        counts, _ = np.histogram(values, [*histogram["low"], np.inf])
+        close(histogram["share"].tolist(), counts / len(values), 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["top", "negative", "sample"])
+def test_a_listed_example_runs_again_to_its_values(tiny, kind):
+    texts = documents()
+    ls.index(tiny, corpus_of(texts), context=CONTEXT)
+    examples = ls.neuron(tiny, "L1N5", examples=kind)
+    assert len(examples) >= 8
+    for row in examples.itertuples():
+        values = ls.run(tiny, torch.tensor(row.ids), record="neurons")["neurons", 1][0, :, 5]
+        assert row.activation == approx(float(values[-1]), abs=1e-4)
+        before = row.strip_activations[: row.strip_position + 1]
+        assert before == approx(values[-len(before) :].tolist(), rel=0.01, abs=1e-4)
+        assert row.ids[0] == 0 and 0 not in row.ids[1:] and len(row.ids) > 1
+        if (
+            (row.context + row.next_token).isascii()
+            and "\\" not in row.context
+            and "[" not in row.next_token
+        ):
+            assert row.context + row.next_token in texts[row.document]
+
+
+def test_the_sample_spans_the_range_and_depends_only_on_its_seed(tiny):
+    def sample(**options):
+        ls.index(tiny, corpus_of(documents()), context=CONTEXT, **options)
+        return ls.neuron(tiny, "L1N5", examples="sample")
+
+    first = sample()
+    positive = first["activation"][first["activation"] > 0]
+    assert positive.min() < positive.max() / 6
+    assert sample(batch_size=3)["ids"].tolist() == first["ids"].tolist()
+    assert sample(seed=1)["ids"].tolist() != first["ids"].tolist()
+
+
+def test_end_of_text_marks_in_packed_text_separate_documents(tiny):
+    ls.index(tiny, corpus_of([END + END.join(TEXTS[:3])]))
+    for layer, neuron in NEURONS:
+        examples = ls.neuron(tiny, f"L{layer}N{neuron}")
+        assert all(any(text.startswith(c) for text in TEXTS[:3]) for c in examples["context"])
+        assert END not in {*examples["token"], *examples["next_token"]}
+
+
+def test_promoted_and_suppressed_tokens_are_the_raw_projection(tiny):
+    ls.index(tiny, corpus_of(TEXTS))
+    stored, value = ls.open_index(tiny).value_tokens("L2N9"), ls.value_vector(tiny, "L2N9")
+    assert stored["promoted"].tolist() == ls.project(tiny, value, top_k=20)["token"].tolist()
+    close(stored["suppressed_logit"].tolist(), (tiny.embedding @ value).sort().values[:20])
+
+
+def test_an_index_serves_only_its_own_weights(tmp_path):
+    folder = tmp_path / "model"
+    save_checkpoint("gpt2", folder)
+    model = ls.load(folder)
+    ls.index(model, corpus_of(TEXTS[:1]))
+    changed = copy.deepcopy(model)
+    with torch.no_grad():
+        changed.blocks[0].ffn.up.weight.neg_()
+    with pytest.raises(ls.InputError, match="no index of the present weights"):
+        ls.neuron(changed, "L0N0")
+    ls.index(changed, corpus_of(TEXTS))
+    assert len(ls.neuron(folder, "L0N0")) == 1
+    save_checkpoint("gpt2", folder)  # the same weights, written again
+    assert len(ls.neuron(folder, "L0N0")) == 1
+    save_checkpoint("gpt2", folder, seed=1)
+    with pytest.raises(ls.InputError, match="no index of the present weights"):
+        ls.neuron(folder, "L0N0")
+
+
+def test_the_newest_index_is_the_default_and_others_go_by_name(tiny):
+    for name, texts in (("one.txt", TEXTS[:1]), ("two.txt", TEXTS[2:4])):
+        Path(name).write_text("\n\n".join(texts))
+        ls.index(tiny, name)
+    assert len(ls.neuron(tiny, "L0N0")) == 2
+    assert len(ls.neuron(tiny, "L0N0", index="index-one-txt")) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_peak_memory_is_flat_from_100_to_10000_documents(tiny_folder):
+    def peak(n_documents):
+        Path("corpus.txt").write_text("".join(f"{n} {TEXTS[2]}\n\n" for n in range(n_documents)))
+        script = (
+            "import sys, layerscope as ls;"
+            "ls.index(ls.load(sys.argv[1], device='cpu'), 'corpus.txt');"
+            "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        )
+        return int(subprocess.check_output([sys.executable, "-c", script, os.fspath(tiny_folder)]))
+
+    assert peak(10_000) < 1.1 * peak(100)

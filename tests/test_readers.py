@@ -1,0 +1,123 @@
+"""Tables and corpora, as people really save them."""
+
+import csv
+import gzip
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import layerscope as ls
+from layerscope.lens.corpus import CorpusReader
+from layerscope.lens.tables import read_rows
+
+ROWS = [{"text": "One, two; three", "label": "NA"}, {"text": "猫", "label": "007"}]
+
+
+def read(name, content=None, columns=("text", "label")):
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [row.cells for row in read_rows(name, columns)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text,label\n"One, two; three",NA\n猫,007'),
+        ("a.CSV", '\ufeffText ; LABEL\r\n"One, two; three";NA\r\n\r\n;\r\n猫;007\r\n'),
+        ("a.csv", 'My text data,,\n\nid,label,text\n1,NA,"One, two; three"\n2,007,猫,,\n'),
+        ("a.csv", 'sep=;\r"text";"label"\r"One, two; three";"NA"\r"猫";"007"\r'),
+        ("a.txt", "text\tlabel\nOne, two; three\tNA\n猫\t007\n"),
+        ("a.jsonl", '{"text": "One, two; three", "Label": "NA"}\n\n{"text": "猫", "label": "007"}'),
+        ("a.json", pd.DataFrame(ROWS).to_json(orient="records", indent=2)),
+        ("a.csv.gz", gzip.compress(pd.DataFrame(ROWS).to_csv().encode())),
+        ("a.parquet", pd.DataFrame(ROWS).to_parquet()),
+    ],
+    ids=range(9),
+)
+def test_every_form_gives_the_clean_rows(name, content):
+    assert read(name, content) == ROWS
+
+
+def test_quotation_marks_in_a_raw_tsv_swallow_no_rows():
+    texts = ['"Open', "plain", 'closed"', 'He said "no"']
+    rows = read("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))
+    assert [row["text"] for row in rows] == texts
+
+
+def test_a_lone_column_keeps_its_commas():
+    rows = read("a.csv", 'text\nOne, two\n"Three, ""four"""\n', ["text"])
+    assert [row["text"] for row in rows] == ["One, two", 'Three, "four"']
+
+
+@given(
+    st.lists(st.tuples(*[st.text("ab ,;\"\n'猫", min_size=1).filter(str.strip)] * 2), max_size=5),
+    st.sampled_from(",;\t"),
+)
+def test_what_a_csv_writer_saves_comes_back(tmp_path_factory, rows, separator):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator).writerows([("text", "label"), *rows])
+    assert [(row["text"], row["label"]) for row in read(path)] == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\ncafé,1".encode("latin-1"), "not UTF-8"),
+        ("a.csv", "text,label\na,1".encode("utf-16"), "not UTF-8"),
+        ("a.csv", "text,label\na,1\nOne, two,1\n", "row 3, has 3 cells"),
+        ("a.csv", 'text,label\na,1\n"open,1\nb,2\n', "row 3, has a misplaced quotation"),
+        ("a.csv", "sentence,label\na,1", "no column 'text'. Its columns are: 'sentence', 'label'"),
+        ("a.csv", "text,label,label\na,1,2", "2 columns named 'label'"),
+        ("a.csv", "\n", "is empty"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text"', "line 2"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "row 2 has no column 'label'"),
+        ("a.parquet", "nonsense", "cannot be read"),
+        ("a.csv.gz", "nonsense", "cannot be read"),
+        ("a.xlsx", "PK", "Export the sheet"),
+        ("absent.csv", None, "does not exist"),
+    ],
+)
+def test_what_cannot_be_read_is_named(name, content, message):
+    with pytest.raises(ls.InputError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("documents", "expected"),
+    [
+        ("paragraphs", ["one\n  two", "three\x85four"]),
+        ("lines", ["one", "  two", "three\x85four"]),
+        ("files", ["one\n  two\n \t\n\nthree\x85four"]),
+    ],
+)
+def test_documents_of_a_text_file(documents, expected):
+    Path("a.txt").write_bytes("\ufeffone\r\n  two\r\n \t\r\n\r\nthree\x85four\r\n".encode())
+    assert list(CorpusReader("a.txt", documents).texts()) == expected
+
+
+def test_a_folder_gives_its_texts_and_tables_and_reports_the_rest(tiny, caplog):
+    Path("b").mkdir()
+    for name, content in {"a.TXT": "one", "b/c.csv": "text\ntwo", "d.png": "x", ".e": "x"}.items():
+        Path(name).write_text(content)
+    ls.logit_lens(tiny, "Hi", workspace="results")
+    assert list(CorpusReader(".").texts()) == ["one", "two"]
+    assert "Skipped 1 files" in caplog.text and "d.png" in caplog.text
+
+
+def test_windows_cover_a_long_document_and_know_what_follows(tiny):
+    text = "The cat sat on the mat. " * 30
+    windows = list(CorpusReader(pd.DataFrame({"text": [text, "Hi"]})).windows(tiny, 16))
+    own = [window for window in windows if window.document == 0]
+    assert [i for window in own for i in window.ids[1:]] == tiny.tokenizer.encode([text], False)[0]
+    assert {len(window.ids) for window in own[:-1]} == {16}
+    assert [window.following for window in own] == [window.ids[1] for window in own[1:]] + [-1]
+
+
+def test_a_document_past_the_limit_is_refused():
+    Path("a.txt").write_text("word " * 2_100_000)
+    with pytest.raises(ls.InputError, match="over 10,000,000 characters"):
+        list(CorpusReader("a.txt").texts())
