@@ -10,7 +10,7 @@ from hypothesis import settings
 from jaxtyping import install_import_hook
 
 import layerscope as ls
-from tiny import save_checkpoint
+from tiny import FAMILIES, save_checkpoint
 
 # Every annotation, with its shapes, is checked at run time. `layerscope` imports lazily, so this
 # comes soon enough.
@@ -41,6 +41,15 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_folder):
     return ls.load(tiny_folder, device="cpu")
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def family(request, tmp_path_factory):
+    """Each family in turn, as our model and as that of `transformers`."""
+    folder = tmp_path_factory.mktemp(request.param)
+    reference = save_checkpoint(request.param, folder)
+    model = ls.load(folder, device="cpu")
+    return SimpleNamespace(name=request.param, folder=folder, model=model, reference=reference)
 
 
 @pytest.fixture(autouse=True)

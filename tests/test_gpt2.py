@@ -7,28 +7,13 @@ import transformers
 from pytest import approx
 
 import layerscope as ls
-from tiny import close
+from tiny import close, ioi_task
 
 LONG = (
     "Natural language processing tasks, such as question answering, machine translation, reading "
     "comprehension, and summarization, are typically approached with supervised learning on "
     "taskspecific datasets."
 )
-
-
-def ioi_task():
-    scenes = [
-        ("When John and Mary went to the shops, {} gave the bag to", "John", "Mary"),
-        ("When Tom and James went to the park, {} gave the ball to", "James", "Tom"),
-        ("When Dan and Sid went to the shops, {} gave an apple to", "Sid", "Dan"),
-        ("After Martin and Amy went to the park, {} gave a drink to", "Amy", "Martin"),
-    ]
-    rows = [
-        (template.format(giver), other, giver, template.format(other))
-        for template, *names in scenes
-        for giver, other in (names, names[::-1])
-    ]
-    return pd.DataFrame(rows, columns=["prompt", "answer", "foil", "corrupted"])
 
 
 def reference_sites(reference, ids):

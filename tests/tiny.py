@@ -1,5 +1,6 @@
 """Tiny random checkpoints, saved by `transformers`, and what several test files feed them."""
 
+import copy
 import json
 
 import pandas as pd
@@ -33,7 +34,46 @@ SIZES = {
     "eos_token_id": 0,
     "pad_token_id": None,
 }
-FAMILIES = {"gpt2": {}}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48, "head_dim": 12}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+GEMMA = GROUPED | {"sliding_window": 4, "query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
+FAMILIES = {
+    "gpt2": {},
+    "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
+    "llama": GROUPED | {"attention_bias": True, "mlp_bias": True},
+    "mistral": GROUPED | {"sliding_window": 5},
+    "qwen2": GROUPED | QWEN_WINDOW | {"max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": GROUPED | QWEN_WINDOW | {"max_window_layers": 2},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"attn_logit_softcapping": 2.0, "sliding_window_pattern": 2},
+    "phi3": {
+        **{"num_key_value_heads": 2, "intermediate_size": 48, "sliding_window": 6},
+        **{"partial_rotary_factor": 0.5, "original_max_position_embeddings": 10},
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 9.0]},
+    },
+    "olmo2": {"num_key_value_heads": 2, "intermediate_size": 48},
+    "mixtral": GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    "qwen3_moe": GROUPED
+    | QWEN_WINDOW
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | {"mlp_only_layers": [0]},
+}
+
+
+def ioi_task():
+    """The eight prompts of TransformerLens's exploratory analysis demo."""
+    scenes = [
+        ("When John and Mary went to the shops, {} gave the bag to", "John", "Mary"),
+        ("When Tom and James went to the park, {} gave the ball to", "James", "Tom"),
+        ("When Dan and Sid went to the shops, {} gave an apple to", "Sid", "Dan"),
+        ("After Martin and Amy went to the park, {} gave a drink to", "Amy", "Martin"),
+    ]
+    rows = [
+        (template.format(giver), other, giver, template.format(other))
+        for template, *names in scenes
+        for giver, other in (names, names[::-1])
+    ]
+    return pd.DataFrame(rows, columns=["prompt", "answer", "foil", "corrupted"])
 
 
 def make_tokenizer(adds_bos=False):
@@ -57,7 +97,9 @@ def make_tokenizer(adds_bos=False):
 
 def save_checkpoint(family, folder, seed=0, save=None, **settings):
     """Returns the `transformers` model. Norm weights and biases are random too."""
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | settings)
+    config = transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(SIZES | FAMILIES[family] | settings)
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

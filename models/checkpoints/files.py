@@ -60,6 +60,9 @@ class CheckpointFiles:
             raise InputError(f"{path} should hold a JSON object.")
         return content
 
+    def has_weights(self) -> bool:
+        return not self._missing(self._weight_names())
+
     def weights(self) -> list[Path]:
         """Fetched only now, so that a model that we cannot run is refused before its download."""
         names = self._weight_names()
@@ -95,7 +98,7 @@ class CheckpointFiles:
             self.folder = Path(config).parent
             # Another library may have cached only a part of the repository.
             has_tokenizer = len(self._missing(["tokenizer.json", "merges.txt"])) < 2
-            if has_tokenizer and not self._missing(self._weight_names()):
+            if has_tokenizer and self.has_weights():
                 return self.folder
         return self._download(_SMALL_FILES, self.revision)
 

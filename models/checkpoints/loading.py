@@ -25,20 +25,25 @@ def load(
     dtype: str | torch.dtype = "float32",
     revision: str | None = None,
 ) -> Decoder:
-    """Load a checkpoint with its weights as they are, by default onto the best device present."""
+    """Load a checkpoint with its weights as they are, by default onto the best device present.
+
+    `device="meta"` gives the architecture and the tokenizer alone, and downloads no weights.
+    """
     dtype_name = str(dtype).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
-    device = pick_device(device)
+    device = torch.device("meta") if str(device) == "meta" else pick_device(device)
     files = CheckpointFiles(model, revision)
     family, config = read_family(files.read_json("config.json"))
     tokenizer = read_tokenizer(files, family)
     with ExitStack() as stack:
-        weights = StoredWeights(files.weights(), family, stack)
-        config = replace(config, tied=weights.settle_tying(config.tied))
+        if device.type != "meta" or files.has_weights():
+            weights = StoredWeights(files.weights(), family, stack)
+            config = replace(config, tied=weights.settle_tying(config.tied))
         with torch.device("meta"):
-            decoder = Decoder(config, tokenizer, seed=None)
+            decoder = Decoder(config, tokenizer, seed=None).to(DTYPES[dtype_name])
         decoder.set_origin(files.name, weights_stamp(files.folder))
-        weights.fill(decoder, device, DTYPES[dtype_name])
+        if device.type != "meta":
+            weights.fill(decoder, device, DTYPES[dtype_name])
     return decoder.eval()
 
 

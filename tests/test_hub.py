@@ -1,0 +1,107 @@
+"""Revisions and gated repositories, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import pytest
+
+import layerscope as ls
+from tiny import save_checkpoint
+
+COMMITS = {"main": "a" * 40, "step1000": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = urlparse(self.path).path.strip("/").split("/")
+        revision = (
+            parts[5] if parts[:2] == ["api", "models"] else parts[3] if len(parts) > 4 else ""
+        )
+        commit = COMMITS.get(revision, revision)
+        if commit not in COMMITS.values():
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        files = sorted((self.server.folder / commit).iterdir())
+        if parts[0] == "api" and parts[4] == "tree":
+            listed = [
+                {
+                    "type": "file",
+                    "path": file.name,
+                    "size": file.stat().st_size,
+                    "oid": digest(file),
+                }
+                for file in files
+            ]
+            return self.reply(200, json.dumps(listed).encode())
+        if parts[0] == "api":
+            siblings = [{"rfilename": file.name} for file in files]
+            return self.reply(
+                200, json.dumps({"id": "lab/tiny", "sha": commit, "siblings": siblings}).encode()
+            )
+        if self.headers.get("Authorization") != "Bearer made-up":
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        file = self.server.folder / commit / parts[4]
+        return self.reply(200, file.read_bytes(), {"X-Repo-Commit": commit, "ETag": digest(file)})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
+@pytest.fixture
+def lens_through_hub(tmp_path):
+    for seed, commit in enumerate(COMMITS.values()):
+        save_checkpoint("gpt_neox", tmp_path / commit, seed)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder = tmp_path
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+    }
+
+    def run(*arguments, **variables):
+        command = [
+            sys.executable,
+            "-m",
+            "layerscope",
+            "lens",
+            "Hi",
+            "--model",
+            "lab/tiny",
+            *arguments,
+        ]
+        return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+
+    yield run
+    server.shutdown()
+
+
+def test_a_gated_revision_loads_with_the_usual_token(lens_through_hub, tmp_path):
+    refused = lens_through_hub()
+    assert refused.returncode == 2 and "is gated" in refused.stderr
+    absent = lens_through_hub("--revision", "step7", HF_TOKEN="made-up")
+    assert absent.returncode == 2 and "no revision 'step7'" in absent.stderr
+    assert lens_through_hub("--revision", "step1000", HF_TOKEN="made-up").returncode == 0
+    manifest = ls.Workspace().results()[0].manifest
+    assert manifest["model"] == "lab/tiny@step1000"
+    assert manifest["fingerprint"] == ls.load(tmp_path / COMMITS["step1000"]).fingerprint()
