@@ -19,14 +19,17 @@ log = logging.getLogger(__name__)
 
 Corpus = Table | Iterable[Table]
 MAX_DOCUMENT_CHARACTERS = 10_000_000
+MARGIN = 4  # a character has at most this many tokens
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
 _CHARACTERS_PER_TOKENISATION = 200_000
 
 
 class Window(NamedTuple):
     ids: list[int]  # with the BOS, where there is one
-    following: int  # the document's next token, or -1 at its end
     document: int
+    # The document's tokens just outside: what came next, and the rest of a character that is cut.
+    before: list[int]
+    after: list[int]
 
 
 @dataclass
@@ -74,9 +77,10 @@ class CorpusReader:
                     for start in range(0, len(ids), step):
                         window = prefix + ids[start : start + step]
                         check_fits(model, window, "A document")
-                        following = ids[start + step] if start + step < len(ids) else -1
                         n_predicted += len(window) - 1
-                        yield Window(window, following, n_documents)
+                        end = start + step
+                        margins = ids[max(0, start - MARGIN) : start], ids[end : end + MARGIN]
+                        yield Window(window, n_documents, *margins)
                     n_documents, n_cut = n_documents + 1, n_cut + (len(ids) > step)
         if not n_predicted:
             raise InputError(f"The corpus is empty: there is no text in {', '.join(self.names)}.")

@@ -114,7 +114,7 @@ def test_windows_cover_a_long_document_and_know_what_follows(tiny):
     own = [window for window in windows if window.document == 0]
     assert [i for window in own for i in window.ids[1:]] == tiny.tokenizer.encode([text], False)[0]
     assert {len(window.ids) for window in own[:-1]} == {16}
-    assert [window.following for window in own] == [window.ids[1] for window in own[1:]] + [-1]
+    assert [window.after for window in own] == [window.ids[1:5] for window in own[1:]] + [[]]
 
 
 def test_a_document_past_the_limit_is_refused():

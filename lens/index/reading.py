@@ -94,20 +94,24 @@ class NeuronIndex:
         window = int(self._ends.searchsorted(np.int32(offset), side="right"))
         start = int(self._ends[window - 1]) if window else 0
         ids = corpus.get_slice("ids")[start : int(self._ends[window])].tolist()
-        following, document = (
-            int(corpus.get_slice(name)[window : window + 1][0])
-            for name in ("following", "documents")
+        before, after, document = (
+            corpus.get_slice(name)[window : window + 1][0]
+            for name in ("before", "after", "documents")
         )
         at, first = offset - start, int(self.manifest["bos_id"] is not None)
-        known = ids + [following] * (following >= 0)
-        labels = self.vocabulary.labels(known)
-        pieces = self.vocabulary.pieces(known)
+        before, after = before[before >= 0].tolist(), after[after >= 0].tolist()
+        known = before + ids[first:] + after
+        # Both are then numbered as the window's positions are.
+        labels, pieces = (
+            [""] * first + spell(known)[len(before) :]
+            for spell in (self.vocabulary.labels, self.vocabulary.pieces)
+        )
         shown = range(max(first, at - layout.BEFORE), min(len(ids), at + layout.AFTER + 1))
         return [
             labels[at],
-            "".join(pieces[first : at + 1]),
-            labels[at + 1] if at + 1 < len(known) else "",
-            document,
+            "".join(pieces[: at + 1]),
+            labels[at + 1] if at + 1 < len(labels) else "",
+            int(document),
             ids[: at + 1],
             pieces[shown.start : shown.stop],
             [float(strip[position - at + layout.BEFORE]) for position in shown],

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from safetensors.numpy import save_file
 
 from ...models.errors import InputError
-from ..corpus import Window
+from ..corpus import MARGIN, Window
 
 MAX_TOKENS = 500_000_000
 _WINDOWS_PER_PART = 4096
@@ -30,7 +30,7 @@ class CorpusTokens:
             while part := sorted(islice(windows, _WINDOWS_PER_PART), key=lambda w: -len(w.ids)):
                 ids = np.fromiter(chain.from_iterable(window.ids for window in part), np.int32)
                 ends = self.n_tokens + np.cumsum([len(window.ids) for window in part])
-                rows = [(end, w.following, w.document) for end, w in zip(ends, part, strict=True)]
+                rows = [[end, w.document, *_margins(w)] for end, w in zip(ends, part, strict=True)]
                 for file, array in ((token_file, ids), (window_file, np.array(rows, np.int32))):
                     file.write(array.data)
                     digest.update(array.data)
@@ -41,7 +41,7 @@ class CorpusTokens:
                     )
         self.digest = digest.hexdigest()
         self.ids = np.memmap(token_path, np.int32, "r")
-        self.windows = np.memmap(window_path, np.int32, "r").reshape(-1, 3)
+        self.windows = np.memmap(window_path, np.int32, "r").reshape(-1, 2 + 2 * MARGIN)
 
     def parts(self) -> Iterator[tuple[Int[np.ndarray, "window"], list[list[int]]]]:
         """The offsets at which a part's windows start, and their ids."""
@@ -51,7 +51,17 @@ class CorpusTokens:
             yield starts, [self.ids[a:b].tolist() for a, b in zip(starts, ends, strict=True)]
 
     def save(self, path: Path) -> None:
-        ends, following, documents = map(np.ascontiguousarray, self.windows.T)
-        save_file(
-            {"ids": self.ids, "ends": ends, "following": following, "documents": documents}, path
-        )
+        columns: dict[str, int | slice] = {
+            "ends": 0,
+            "documents": 1,
+            "before": slice(2, 2 + MARGIN),
+            "after": slice(-MARGIN, None),
+        }
+        arrays = {name: np.ascontiguousarray(self.windows[:, at]) for name, at in columns.items()}
+        save_file({"ids": self.ids, **arrays}, path)
+
+
+def _margins(window: Window) -> list[int]:
+    """Filled with -1 past the document's ends."""
+    blank = [-1] * MARGIN
+    return (blank + window.before)[-MARGIN:] + (window.after + blank)[:MARGIN]

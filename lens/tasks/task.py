@@ -127,7 +127,7 @@ def corpus_task(
 ) -> Task:
     """Each window is a row, and its score is the loss summed over its tokens."""
     reader = CorpusReader(corpus)
-    windows = (ids for ids, _, _ in reader.windows(model, context, bos) if len(ids) > 1)
+    windows = (each.ids for each in reader.windows(model, context, bos) if len(each.ids) > 1)
     examples = [
         Example(ids[:-1], [Branch(ids[-1:], -1.0)], n_read=len(ids) - 1)
         for ids in _at_most(windows, rows, "The corpus")
