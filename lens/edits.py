@@ -34,10 +34,15 @@ class Mean:
 
 @dataclass(frozen=True, eq=False)
 class Edit:
+    name: str
     target: SiteSpec
     change: Change | Mean
     positions: Positions = "all"
     site: str | None = None
+
+    def __repr__(self) -> str:
+        site = f" at {self.site}" if self.site else ""
+        return f"<{self.name}: {self.target}{site}, positions {self.positions}>"
 
     def places(self, config: Config) -> list[tuple[Site, tuple[int, ...]]]:
         """The sites that the edit acts on, each with the index of its unit there."""
@@ -68,12 +73,12 @@ def edit(
     all layers. `site=` moves a head's or a neuron's edit, as in `site="v"`. The function gets its
     own copy at every position; its result is used at the chosen ones.
     """
-    return Edit(target, lambda values: function(values.clone()), positions, site)
+    return Edit("function", target, lambda values: function(values.clone()), positions, site)
 
 
 def zero(target: SiteSpec, *, positions: Positions = "all", site: str | None = None) -> Edit:
     """Set the target to zero."""
-    return Edit(target, torch.zeros_like, positions, site)
+    return Edit("zero", target, torch.zeros_like, positions, site)
 
 
 def mean(
@@ -87,28 +92,50 @@ def mean(
 
     The first position is neither averaged nor changed.
     """
-    return Edit(target, Mean(reference), positions, site)
+    return Edit("mean", target, Mean(reference), positions, site)
 
 
 def replace(
     target: SiteSpec, value: Value, *, positions: Positions = "all", site: str | None = None
 ) -> Edit:
     """Set the target to a number, a vector, or a tensor recorded from another run."""
-    return Edit(target, lambda values: _fitted(value, values), positions, site)
+    return Edit(
+        f"replace by {_brief(value)}",
+        target,
+        lambda values: _fitted(value, values),
+        positions,
+        site,
+    )
 
 
 def scale(
     target: SiteSpec, factor: Value, *, positions: Positions = "all", site: str | None = None
 ) -> Edit:
     """Multiply the target."""
-    return Edit(target, lambda values: values * _fitted(factor, values), positions, site)
+    return Edit(
+        f"scale by {_brief(factor)}",
+        target,
+        lambda values: values * _fitted(factor, values),
+        positions,
+        site,
+    )
 
 
 def add(
     target: SiteSpec, vector: Value, *, positions: Positions = "all", site: str | None = None
 ) -> Edit:
     """Add a number or a vector to the target."""
-    return Edit(target, lambda values: values + _fitted(vector, values), positions, site)
+    return Edit(
+        f"add {_brief(vector)}",
+        target,
+        lambda values: values + _fitted(vector, values),
+        positions,
+        site,
+    )
+
+
+def _brief(value: Value) -> str:
+    return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else str(value)
 
 
 def _fitted(value: Value, activations: Activations) -> Activations:
@@ -162,9 +189,8 @@ class Editor:
             chosen = select_positions(each.positions, positions, self._lengths)
             if isinstance(each.change, Mean):
                 chosen = chosen & (positions > 0)
-            # The last layer may compute only the trailing positions.
-            chosen = chosen[:, -tensor.shape[site.position_axis] :]
-            tensor = _changed(site, tensor, unit, change, chosen)
+            if chosen.any():
+                tensor = _changed(site, tensor, unit, change, chosen)
         return tensor
 
 

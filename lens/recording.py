@@ -92,7 +92,7 @@ class Run(Records):
 
     @cached_property
     def logits(self) -> Float[Tensor, "batch position vocab"]:
-        _check_size("logits", self.ids.numel() * self.model.config.vocab_size, self.model)
+        check_size("logits", self.ids.numel() * self.model.config.vocab_size, self.model)
         with torch.set_grad_enabled(self._grad):
             return self.model.unembed(self._finish())
 
@@ -144,11 +144,11 @@ def run(
         for site in sites
     )
     working = 3 * model.config.ffn_width
-    _check_size("activations", len(sequences) * longest * (per_token + working), model)
+    check_size("activations", len(sequences) * longest * (per_token + working), model)
     return Run(model, sequences, sites, Editor(model, edits, sequences, bos), grad)
 
 
-def _check_size(what: str, n_values: int, model: Decoder) -> None:
+def check_size(what: str, n_values: int, model: Decoder) -> None:
     if (gigabytes := n_values * model.dtype.itemsize / 1e9) > MAX_RUN_GB:
         raise InputError(
             f"This run's {what} would take {gigabytes:,.0f} GB, and the limit is {MAX_RUN_GB}. "

@@ -87,6 +87,7 @@ def index(
         seed=seed,
         workspace=workspace,
     )
+    output.export(table)
     output.show(table, rank_by=table["maximum"])
 
 

@@ -4,6 +4,7 @@ import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 from rich.console import Console
@@ -16,11 +17,12 @@ from ..lens.workspace import Model, Workspace
 
 log = logging.getLogger(__name__)
 
+Strength: TypeAlias = "pd.Series[float] | None"
 _ROWS_SHOWN, _CONTEXT_SHOWN = 25, 60
 _QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "piece")
 # These stand once above the table where all of its rows agree.
 _HEADINGS = (
-    *("mode", "positions", "metric", "baseline", "direction", "clean", "corrupted", "to"),
+    *("mode", "positions", "metric", "baseline", "direction", "clean", "corrupted", "to", "total"),
     *("majority", "n_train", "n_test", "screened", "estimate_correlation"),
 )
 
@@ -39,33 +41,40 @@ class Output:
         Workspace(self.workspace).check_writable()
 
     def deliver(
-        self,
-        table: pd.DataFrame,
-        model: Model | None = None,
-        rank_by: "pd.Series[float] | None" = None,
+        self, table: pd.DataFrame, model: Model | None = None, rank_by: Strength = None
     ) -> None:
         try:
-            Workspace(self.workspace).save(table, model)
+            self.store(table, model)
         finally:  # a full disk must not cost the result
             self.show(table, rank_by)
 
-    def show(self, table: pd.DataFrame, rank_by: "pd.Series[float] | None" = None) -> None:
-        """People see only the first rows of a long table by `rank_by`, where that is given."""
-        if self.out:
-            write_table(table, self.out)
+    def store(self, table: pd.DataFrame, model: Model | None = None) -> None:
+        try:
+            Workspace(self.workspace).save(table, model)
+        finally:
+            self.export(table)
+
+    def export(self, table: pd.DataFrame) -> None:
+        try:
+            if self.out:
+                write_table(table, self.out)
+        finally:
+            if self.json:
+                print(as_json(table))
+
+    def show(self, table: pd.DataFrame, rank_by: Strength = None) -> None:
+        """Print for people. Of a long table, they see the first rows by `rank_by`."""
         if self.json:
-            print(as_json(table))
-        elif (
-            rank_by is not None
-            and len(table) > _ROWS_SHOWN
-            and not table.attrs["options"].get("top")
+            return
+        if rank_by is None or len(table) <= max(
+            _ROWS_SHOWN, table.attrs["options"].get("top") or 0
         ):
+            print_table(table)
+        else:
             print_table(table.loc[rank_by.nlargest(_ROWS_SHOWN).index])
             log.info(
                 "The strongest %d of %d rows. --out and --json give all.", _ROWS_SHOWN, len(table)
             )
-        else:
-            print_table(table)
 
 
 def print_table(table: pd.DataFrame) -> None:

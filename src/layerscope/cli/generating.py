@@ -1,0 +1,102 @@
+"""The `generate` command, and the spelling of edits on a command line."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import layerscope as ls
+
+from ..lens.display import visible
+from ..models.errors import InputError, excerpt
+from . import options as o
+
+app = typer.Typer()
+
+
+def _edits_option(name: str, metavar: str, help: str) -> Any:
+    return Option(name, metavar=metavar, help=help, rich_help_panel="Edits (each may be repeated)")
+
+
+@app.command()
+def generate(
+    prompts: Annotated[list[str], Argument(help="One or more.")],
+    max_new_tokens: int = 40,
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy.", show_default="0, or 1 with --top-k or --top-p")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
+    zero: Annotated[list[str] | None, _edits_option("--zero", "L9H9", "Ablate.")] = None,
+    fixed: Annotated[list[str] | None, _edits_option("--set", "L10N2601=30", "Replace.")] = None,
+    scale: Annotated[list[str] | None, _edits_option("--scale", "L9H9=2", "Multiply.")] = None,
+    add: Annotated[
+        list[str] | None,
+        _edits_option("--add", "L6RESID=4*FILE.npy", "Add a number or a saved direction."),
+    ] = None,
+    positions: Annotated[str, Option(help="Where edits act: all, text, last, or numbers.")] = "all",
+    seed: o.Seed = 0,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    bos: o.Bos = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Continue prompts. With edits, the unedited text is shown too."""
+    from .output import Output
+
+    output = Output(workspace, out, json)
+    edits = [ls.zero(target, positions=positions) for target in zero or ()]
+    for make, specs in ((ls.replace, fixed), (ls.scale, scale), (ls.add, add)):
+        edits += [_parse_edit(make, spec, positions) for spec in specs or ()]
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    streams, waiting = len(prompts) == 1 and not json, prompts[:1]
+
+    def show(_: int, piece: str) -> None:
+        _write("".join(waiting) + piece)
+        waiting.clear()
+
+    table = ls.generate(
+        loaded,
+        prompts,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        edits=edits,
+        on_text=show if streams else None,
+        bos=bos,
+    )
+    for number, row in enumerate([] if json else table.to_dict("records")):
+        _write("".join(waiting) if streams else "\n" * (number > 0) + row["prompt"] + row["text"])
+        _write(f"\n\nUnedited:\n{row['prompt']}{row['unedited']}\n" if edits else "\n")
+    output.store(table, loaded)
+
+
+def _write(text: str) -> None:
+    sys.stdout.write("\n".join(map(visible, text.split("\n"))))
+    sys.stdout.flush()
+
+
+def _parse_edit(make: Callable[..., "ls.Edit"], spec: str, positions: str) -> "ls.Edit":
+    import numpy as np
+    import torch
+
+    target, _, value = spec.partition("=")
+    try:
+        if not value.endswith(".npy"):
+            return make(target, float(value), positions=positions)
+        factor, _, path = value.rpartition("*")
+        vector = torch.from_numpy(np.load(path).astype(np.float32))  # never unpickles
+        return make(target, float(factor or 1) * vector, positions=positions)
+    except (ValueError, EOFError) as error:
+        raise InputError(
+            f"{excerpt(spec)} should be COMPONENT=NUMBER or COMPONENT=[NUMBER*]FILE.npy, where "
+            "the file holds an array of numbers."
+        ) from error
