@@ -16,7 +16,7 @@ from .corpus import Corpus, CorpusReader
 from .defaults import DEFAULT_CONTEXT
 from .effects import Scale, component_effects
 from .means import site_means
-from .positions import Positions
+from .positions import Positions, positions_name
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.tree import Example
@@ -112,8 +112,7 @@ def ablate(
         table = _joint_effect(sweep, chosen, orders, scale)
     else:
         table = component_effects(sweep, chosen, scale, top=top, n_spare=len(spare), seed=seed)
-    where = positions if isinstance(positions, str | int | list) else "chosen"
-    table = table.assign(mode=mode, positions=str(where), metric=metric_name)
+    table = table.assign(mode=mode, positions=positions_name(positions), metric=metric_name)
     options = {
         **{"components": names, "mode": mode, "positions": positions, "layers": layers},
         **{"top": top, "together": together, "metric": metric_name, "reference": reference_name},

@@ -69,3 +69,7 @@ def check_positions(choice: Positions, lengths: Sequence[int], n_more: int = 0) 
     positions = torch.arange(max(lengths) + n_more)[None]
     if not (select_positions(choice, positions, ends) & (positions < ends + n_more)).any():
         raise InputError("The chosen positions hold no token, so the edit would do nothing.")
+
+
+def positions_name(choice: Positions) -> str:
+    return "a mask" if isinstance(choice, Tensor) else str(choice)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -12,11 +13,15 @@ log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.5  # work that ends sooner shows nothing
 _SECONDS_BETWEEN_LINES = 5
+_is_reporting = ContextVar("is_reporting", default=False)
 
 
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the amount of work done since its last call."""
+    if _is_reporting.get():  # the outer task's bar covers this one
+        yield lambda _: None
+        return
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(
@@ -36,8 +41,10 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
             reported, left = now, (now - started) * (1 - done) / done
             log.info("%s: %.0f%%, about %.0f s left", description, 100 * done, left)
 
+    _is_reporting.set(True)
     try:
         yield advance
     finally:
+        _is_reporting.set(False)
         if bar.live.is_started:
             bar.stop()

@@ -1,6 +1,9 @@
 from .dashboards.demo import demo as demo
 from .dashboards.server import dashboard as dashboard
 from .lens.ablation import ablate as ablate
+from .lens.anatomy import info as info
+from .lens.anatomy import tokens as tokens
+from .lens.attribution import attribute as attribute
 from .lens.edits import Edit as Edit
 from .lens.edits import add as add
 from .lens.edits import edit as edit
@@ -8,12 +11,16 @@ from .lens.edits import mean as mean
 from .lens.edits import replace as replace
 from .lens.edits import scale as scale
 from .lens.edits import zero as zero
+from .lens.head_scores import heads as heads
 from .lens.index.building import index as index
 from .lens.index.reading import neuron as neuron
 from .lens.index.reading import open_index as open_index
 from .lens.logit_lens import logit_lens as logit_lens
+from .lens.patching import patch as patch
 from .lens.recording import Run as Run
 from .lens.recording import run as run
+from .lens.steering import generate as generate
+from .lens.tracing import trace as trace
 from .lens.weights import key_vector as key_vector
 from .lens.weights import ov_matrix as ov_matrix
 from .lens.weights import project as project

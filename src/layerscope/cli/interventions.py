@@ -13,7 +13,9 @@ app = typer.Typer()
 
 Components = Annotated[
     list[str],
-    Argument(help="heads, neurons, experts, layers, attention, mlps, or names such as L9H9."),
+    Argument(
+        help="heads, neurons, experts, layers, attention, mlps, resid, or names such as L9H9."
+    ),
 ]
 
 
@@ -93,3 +95,106 @@ def ablate(
     if together and not json:
         print("\nRemoving them one after another, beside random sets of each size:")
         print_table(pd.DataFrame(table["curve"][0]))
+
+
+@app.command()
+def patch(
+    components: Components,
+    task: o.Task,
+    direction: Annotated[
+        str, Option(help="restore: clean into corrupted. corrupt: corrupted into clean.")
+    ] = "restore",
+    positions: o.Positions = "all",
+    by_position: Annotated[bool, Option("--by-position", help="One position at a time.")] = False,
+    to: Annotated[
+        str | None, Option(help="Patch only the path to logits, or to an input such as L8H6.v.")
+    ] = None,
+    layers: o.Layers = None,
+    top: o.Top = None,
+    prompt: o.PromptColumn = "prompt",
+    answer: o.AnswerColumn = "answer",
+    foil: o.FoilColumn = None,
+    corrupted: o.CorruptedColumn = None,
+    exact_answers: o.ExactAnswers = False,
+    rows: o.Rows = None,
+    seed: o.Seed = 0,
+    memory_gb: o.Memory = None,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    bos: o.Bos = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Patch activations. The effect is 0 at the corrupted run's score and 1 at the clean run's."""
+    from .output import Output
+
+    output = Output(workspace, out, json)
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    table = ls.patch(
+        loaded,
+        components,
+        task,
+        direction=direction,
+        positions=positions,
+        by_position=by_position,
+        to=to,
+        layers=layers,
+        top=top,
+        prompt=prompt,
+        answer=answer,
+        foil=foil,
+        corrupted=corrupted,
+        exact_answers=exact_answers,
+        rows=rows,
+        bos=bos,
+        seed=seed,
+        memory_gb=memory_gb,
+    )
+    output.deliver(table, loaded, rank_by=(table["effect"] - int(direction == "corrupt")).abs())
+
+
+@app.command()
+def trace(
+    prompt: str,
+    subject: Annotated[str, Option(help="The words of the prompt that get noise.")],
+    answer: Annotated[str, Option(help="What should follow the prompt.")],
+    noise: Annotated[float, Option(help="In standard deviations of the embeddings.")] = 3.0,
+    samples: Annotated[int, Option(help="Draws of noise.")] = 10,
+    window: Annotated[
+        int | None,
+        Option(help="Attention or FFN layers restored at once.", show_default="a fifth of all"),
+    ] = None,
+    exact_answers: o.ExactAnswers = False,
+    seed: o.Seed = 0,
+    memory_gb: o.Memory = None,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    bos: o.Bos = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Trace a fact: blur its subject, and see which restored state brings the answer back."""
+    from .output import Output
+
+    output = Output(workspace, out, json)
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    table = ls.trace(
+        loaded,
+        prompt,
+        subject=subject,
+        answer=answer,
+        noise=noise,
+        samples=samples,
+        window=window,
+        exact_answers=exact_answers,
+        bos=bos,
+        seed=seed,
+        memory_gb=memory_gb,
+    )
+    output.deliver(table, loaded, rank_by=table["effect"].abs())

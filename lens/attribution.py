@@ -1,0 +1,171 @@
+"""`attribute`: each component's direct share of a logit, with the norms' scales frozen."""
+
+from collections import defaultdict
+from dataclasses import asdict
+
+import pandas as pd
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from ..models.call import Activations
+from ..models.decoder import Block, Decoder
+from ..models.errors import InputError, check_choice
+from ..models.ffn import MixtureOfExperts
+from ..models.layers import Norm
+from ..models.sites import Site, find_sites
+from .batching import batches, watch
+from .components import GROUPS, components_of
+from .effects import Scale
+from .progress import progress
+from .sweep.engine import MAX_SCORES, Scores
+from .tables import Table
+from .tasks.task import Columns, Task, read_task
+from .workspace import Location, describe, finish
+
+Vectors = Float[Tensor, "row width"]
+Shares = Float[Tensor, "row _part"]
+_KINDS = {
+    "layers": GROUPS["layers"],
+    "heads": ("head", "mlp"),
+    "neurons": ("attention", *GROUPS["neurons"]),
+}
+
+
+@torch.no_grad()
+def attribute(
+    model: Decoder,
+    by: str,
+    task: Table,
+    *,
+    prompt: str = "prompt",
+    answer: str = "answer",
+    foil: str | None = None,
+    exact_answers: bool = False,
+    rows: int | None = None,
+    bos: bool | None = None,
+    seed: int = 0,
+    workspace: Location | None = None,
+) -> pd.DataFrame:
+    """Split the answer's logit, less the foil's, among `"layers"`, `"heads"` or `"neurons"`.
+
+    The rows, with `embed` and `bias`, add up to `total`, the logit before any soft cap. Of an
+    answer of several tokens, the first that differs from the foil's is read.
+    """
+    check_choice("level of attribution", by, _KINDS)
+    config = model.config
+    if config.block == "post":
+        raise InputError(
+            "Post-norm blocks renormalise the stream, so it is no sum of parts to attribute."
+        )
+    columns = Columns(prompt=prompt, answer=answer, foil=foil)
+    scored = read_task(
+        model, task, columns, rows=rows, exact_answers=exact_answers, bos=bos, seed=seed
+    )
+    prompts, directions = _targets(model, scored)
+    names = ["embed", *components_of(config, _KINDS[by], range(config.n_layers)), "bias"]
+    if len(names) * len(prompts) > MAX_SCORES:
+        raise InputError(f"That is over the limit of {MAX_SCORES:,} shares. Use fewer rows.")
+    wanted = ["embed", "z", "attn_out", "neurons", "mlp_out"] + ["router"] * bool(config.experts)
+    sites = [site for name in wanted for site in find_sites(config, name)]
+    sites.append(Site("resid_post", config.n_layers - 1))
+    shares, totals = torch.empty(len(prompts), len(names)), torch.empty(len(prompts))
+    last: dict[int, dict[str, Activations]] = defaultdict(dict)
+
+    def keep(site: Site, tensor: Activations) -> None:
+        last[site.layer][site.name] = tensor[range(len(tensor)), batch.mask.sum(dim=1) - 1]
+
+    with progress("Attributing", len(prompts)) as advance:
+        for batch in batches(model, prompts):
+            watch(model, batch, sites, keep)
+            final, target = last[config.n_layers - 1]["resid_post"], directions[batch.rows]
+            direction, bias = _through(model.final_norm, final, target)
+            parts = [_dot(last[0]["embed"], direction)]
+            for block in model.blocks:
+                block_parts, block_bias = _split_block(block, last[block.layer], direction, by)
+                parts, bias = parts + block_parts, bias + block_bias
+            shares[batch.rows] = torch.cat([*parts, bias], dim=1).cpu()
+            totals[batch.rows] = _dot(model.final_norm(final), target)[:, 0].cpu()
+            advance(len(batch.rows))
+    scale = Scale(torch.ones(len(prompts)), origins=torch.zeros(len(prompts)))
+    table = scale.table(names, Scores(totals, shares.T), list(range(len(prompts))))
+    table = table.rename(columns={"baseline": "total"})
+    options = {
+        "by": by,
+        "exact_answers": exact_answers,
+        "rows": len(prompts),
+        "bos": bos,
+        "seed": seed,
+    }
+    manifest = describe(
+        "attribute", model, scored.name, scored.content(), options | asdict(columns)
+    )
+    return finish(table, manifest, model, workspace)
+
+
+def _targets(model: Decoder, task: Task) -> tuple[list[list[int]], Vectors]:
+    """Each row's prompt, and the direction whose logit is split."""
+    prompts, directions = [], []
+    for place, example in zip(task.places, task.examples, strict=True):
+        answers = [branch.ids for branch in example.branches]
+        columns = enumerate(zip(*answers, strict=False))
+        at = next((n for n, ids in columns if len(answers) == 1 or len(set(ids)) > 1), None)
+        if at is None:
+            raise InputError(f"In {place}, the answer and the foil have no token that differs.")
+        # Where many answers are right, as in greater-than, each side counts as its mean.
+        weights = torch.tensor([branch.weight for branch in example.branches], device=model.device)
+        weights /= (weights[:, None] == weights).sum(dim=1)
+        prompts.append(example.prompt + answers[0][:at])
+        directions.append(weights @ model.unembedding[[ids[at] for ids in answers]].float())
+    return prompts, torch.stack(directions)
+
+
+def _dot(vectors: Float[Tensor, "*row width"] | None, direction: Vectors) -> Float[Tensor, "row 1"]:
+    return (direction * (0 if vectors is None else vectors)).sum(dim=-1, keepdim=True)
+
+
+def _through(
+    norm: nn.Module, inputs: Vectors, direction: Vectors
+) -> tuple[Vectors, Float[Tensor, "row 1"]]:
+    """The direction as it looks from before a norm whose scale is frozen, and its bias's share."""
+    if not isinstance(norm, Norm):
+        return direction, _dot(None, direction)
+    inputs, earlier = inputs.float(), direction * norm.gain
+    if norm.kind == "layer":
+        inputs, earlier = (each - each.mean(dim=-1, keepdim=True) for each in (inputs, earlier))
+    scale = (inputs.square().mean(dim=-1, keepdim=True) + norm.eps).rsqrt()
+    return earlier * scale, _dot(norm.bias, direction)
+
+
+def _split_block(
+    block: Block, last: dict[str, Activations], direction: Vectors, by: str
+) -> tuple[list[Shares], Float[Tensor, "row 1"]]:
+    """The shares of the block's attention and FFN, whole or split, and that of their biases."""
+    attention, ffn = _dot(last["attn_out"], direction), _dot(last["mlp_out"], direction)
+    bias = _dot(None, direction)
+    if by == "heads":
+        z, out = last["z"], block.attention.out
+        direction, bias = _through(block.attn_out_norm, out(z.flatten(1)), direction)
+        weights = block.attention.output_weights.float()
+        attention = (z * einsum(direction, weights, "row w, head d w -> row head d")).sum(dim=-1)
+        bias = bias + _dot(out.bias, direction)
+    elif by == "neurons":
+        members = block.ffn.members if isinstance(block.ffn, MixtureOfExperts) else [block.ffn]
+        neurons = last["neurons"].view(len(direction), len(members), -1).unbind(1)
+        gates = direction.new_ones(len(direction), 1)
+        if isinstance(block.ffn, MixtureOfExperts):
+            weights, chosen = block.ffn.route(last["router"])
+            gates = direction.new_zeros(last["router"].shape).scatter(1, chosen, weights.float())
+        each = list(zip(members, neurons, gates.T[..., None], strict=True))
+        output = torch.stack([gate * member.down(active) for member, active, gate in each]).sum(0)
+        direction, bias = _through(block.ffn_out_norm, output, direction)
+        ffn = torch.cat(
+            [
+                gate * active * (direction @ member.values.float().T)
+                for member, active, gate in each
+            ],
+            dim=1,
+        )
+        bias = sum((gate * _dot(member.down.bias, direction) for member, _, gate in each), bias)
+    return [attention, ffn], bias

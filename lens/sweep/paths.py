@@ -1,0 +1,101 @@
+"""Path patching (Wang et al. 2022): a head's effect through one receiver, with other heads frozen.
+
+FFNs on the way are recomputed, so they count as part of the path.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+
+from ...models.call import Activations
+from ...models.config import Config
+from ...models.decoder import Residual
+from ...models.errors import InputError, excerpt
+from ...models.sites import Site
+from ..components import Component, find_component
+from ..progress import progress
+from .base_run import BaseRun, Replacements, replacements_for
+from .engine import EditBatch, Scores, Sweep
+from .metrics import scorer
+from .tree import pack
+
+
+class Receiver(NamedTuple):
+    layer: int
+    head: int
+    input: str  # q, k or v
+
+
+def find_receiver(config: Config, text: str, senders: Sequence[Component]) -> Receiver | None:
+    """None stands for the logits."""
+    if any(sender.kind != "head" for sender in senders):
+        raise InputError("Path patching starts from heads only.")
+    if text.lower() == "logits":
+        return None
+    name, _, part = text.lower().partition(".")
+    if part not in ("q", "k", "v") or (head := find_component(config, name)).kind != "head":
+        raise InputError(
+            f"A path ends at `logits` or a head's input such as L8H6.v, not {excerpt(text)}."
+        )
+    if all(sender.layer >= head.layer for sender in senders):
+        raise InputError(f"None of the chosen heads comes before {head}.")
+    return Receiver(head.layer, head.unit[0], part)
+
+
+@torch.no_grad()
+def patch_paths(sweep: Sweep, senders: Sequence[Component], receiver: Receiver | None) -> Scores:
+    model, n_rows = sweep.model, len(sweep.examples)
+    frozen = {Site("z", layer) for layer in range(model.config.n_layers)}
+    if receiver:
+        frozen |= {Site(name, receiver.layer) for name in "qkv" if name != receiver.input}
+    scores = Scores(torch.empty(n_rows), torch.empty(len(senders), n_rows))
+    with progress("Patching paths", n_rows * len(senders)) as advance:
+        for tree in pack(model, sweep.examples):
+            base, rows, done = BaseRun(model, tree, frozen), torch.tensor(tree.rows), 0
+            score = scorer(model, tree, sweep.metric, base.final)
+            scores.base[rows] = score(base.final)[0].cpu()
+            replacements = replacements_for(model, tree, {head.site for head in senders}, {})
+            size = sweep.batch_size(tree)
+            for _, group in groupby(senders, lambda head: head.layer):
+                heads = list(group)
+                for batch in (heads[at : at + size] for at in range(0, len(heads), size)):
+                    final = _run_paths(base, batch, replacements, frozen, receiver)
+                    scores.edited[done : done + len(batch), rows] = score(final).cpu()
+                    done += len(batch)
+                    advance(len(batch) * len(rows))
+    return scores
+
+
+def _run_paths(
+    base: BaseRun,
+    senders: list[Component],
+    replacements: Replacements,
+    frozen: set[Site],
+    receiver: Receiver | None,
+) -> Residual:
+    send, (sent_at,) = EditBatch(base, [[head] for head in senders], replacements).hook(
+        0, len(senders)
+    )
+    received_at = receiver and Site("z", receiver.layer)
+    received = []
+
+    def freeze(site: Site, tensor: Activations) -> Activations:
+        if site == sent_at:
+            return send(site, tensor)
+        if site == received_at:
+            received.append(tensor)
+        return base.kept[site].expand_as(tensor)
+
+    final = base.rerun(sent_at.layer, receiver and receiver.layer + 1, freeze, frozen)
+    if receiver is None:
+        return final
+
+    # Passing on only the receiver's output spares the heads that share its keys and values.
+    def receive(_: Site, tensor: Activations) -> Activations:
+        tensor = tensor.repeat(len(senders), 1, 1, 1)
+        tensor[:, :, receiver.head] = received[0][:, :, receiver.head]
+        return tensor
+
+    return base.rerun(receiver.layer, None, receive, {Site("z", receiver.layer)})
