@@ -14,7 +14,7 @@ from ..models.sites import Site
 from .prompts import Sequences, pad
 
 # Matrix products reach their full rate by this many rows, and larger batches fall out of cache.
-_USEFUL_TOKENS = {"cpu": 2048}
+_USEFUL_TOKENS = {"cpu": 1024}
 _USEFUL_TOKENS_ON_GPU = 32768
 
 

@@ -6,9 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.5  # work that ends sooner shows nothing
@@ -22,6 +19,16 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
     if _is_reporting.get():  # the outer task's bar covers this one
         yield lambda _: None
         return
+    # Imported here to spare a first `ls.run` the time.
+    from rich.console import Console
+    from rich.progress import (
+        BarColumn,
+        Progress,
+        TaskProgressColumn,
+        TextColumn,
+        TimeRemainingColumn,
+    )
+
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     bar = Progress(

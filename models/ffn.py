@@ -1,24 +1,14 @@
 """Feed-forward layers, dense or a mixture of experts. A neuron is one input of `down`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from .call import Activations, Call
 from .config import Config, Experts
-from .layers import Linear
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "identity": lambda values: values,
-}
+from .layers import ACTIVATIONS, Linear
 
 Stream = Float[Tensor, "_batch position width"]
 
@@ -28,7 +18,7 @@ def _neurons(
 ) -> Activations:
     """A gated FFN's `up` holds the gate's rows, then the rows that the gate multiplies."""
     pre, *gated = projected.chunk(2 if config.gated else 1, dim=-1)
-    active = ACTIVATIONS[config.activation](visit("neuron_pre", pre))
+    active = ACTIVATIONS[config.activation][0](visit("neuron_pre", pre))
     return visit("neurons", active * gated[0] if gated else active)
 
 
@@ -51,7 +41,11 @@ class FFN(nn.Module):
         def visit(name: str, tensor: Activations) -> Activations:
             return call.visit(name, self.layer, tensor)
 
-        output: Tensor = self.down(_neurons(self.config, self.up(inputs), visit))
+        if self.config.gated or call.watches("neuron_pre", self.layer):
+            neurons = _neurons(self.config, self.up(inputs), visit)
+        else:
+            neurons = visit("neurons", self.up(inputs, self.config.activation))
+        output: Tensor = self.down(neurons)
         return output
 
 

@@ -1,5 +1,8 @@
 """The smallest parts: a linear map and a norm. Their weights start uninitialised."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -12,23 +15,33 @@ _ONEDNN_DTYPES: set[torch.dtype] = (
     if torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
     else set()
 )
+# Each function, and the name and variant under which oneDNN applies it inside a product.
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
+    "relu": (F.relu, "relu", ""),
+    "gelu": (F.gelu, "gelu", "none"),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
+    "silu": (F.silu, "swish", ""),
+    "identity": (lambda values: values, "none", ""),
+}
 
 
 def linear(
     inputs: Float[Tensor, "*batch n_in"],
     weight: Float[Tensor, "n_out n_in"],
     bias: Float[Tensor, "n_out"] | None = None,
+    activation: str = "identity",
 ) -> Float[Tensor, "*batch n_out"]:
-    """`F.linear`, through oneDNN where no gradient is needed.
+    """`F.linear` and an activation, through oneDNN where no gradient is needed.
 
     PyTorch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD
     processors. The arithmetic is float32 in both.
     """
+    function, name, variant = ACTIVATIONS[activation]
     plain = inputs.is_cpu and inputs.dtype in _ONEDNN_DTYPES and inputs.numel() > 0
     if plain and not torch.is_grad_enabled():
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-        return product
-    return F.linear(inputs, weight, bias)
+        fused: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, name, [], variant)
+        return fused
+    return function(F.linear(inputs, weight, bias))
 
 
 def soft_cap(values: Float[Tensor, "*shape"], cap: float | None) -> Float[Tensor, "*shape"]:
@@ -41,8 +54,10 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(n_out, n_in))
         self.bias = nn.Parameter(torch.empty(n_out)) if bias else None
 
-    def forward(self, inputs: Float[Tensor, "*batch n_in"]) -> Float[Tensor, "*batch n_out"]:
-        return linear(inputs, self.weight, self.bias)
+    def forward(
+        self, inputs: Float[Tensor, "*batch n_in"], activation: str = "identity"
+    ) -> Float[Tensor, "*batch n_out"]:
+        return linear(inputs, self.weight, self.bias, activation)
 
 
 class Norm(nn.Module):

@@ -17,7 +17,8 @@ from ...models.sites import Site
 from ..components import Component, find_component
 from ..progress import progress
 from .base_run import BaseRun, Replacements, replacements_for
-from .engine import EditBatch, Scores, Sweep
+from .edit_batch import EditBatch
+from .engine import Scores, Sweep
 from .metrics import scorer
 from .tree import pack
 
