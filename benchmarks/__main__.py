@@ -1,0 +1,27 @@
+import argparse
+
+import torch
+import transformers
+
+from . import running, sweeps
+
+JOBS = {
+    job.__name__: job
+    for job in (
+        *(running.generation, running.startup),
+        *(sweeps.heads, sweeps.neurons, sweeps.ragged, sweeps.llama, sweeps.top),
+        running.loading,
+    )
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("jobs", nargs="*", help=f"by default all: {', '.join(JOBS)}")
+names = parser.parse_args().jobs or list(JOBS)
+if unknown := set(names) - set(JOBS):
+    parser.error(f"no such job: {min(unknown)}")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+print("| job | layerscope | peer | its time | ratio |\n| --- | --- | --- | --- | --- |")
+with torch.no_grad():
+    for name in names:
+        JOBS[name]()
