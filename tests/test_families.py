@@ -6,6 +6,7 @@ import json
 import pandas as pd
 import pytest
 import torch
+import transformers
 from pytest import approx
 
 import layerscope as ls
@@ -189,3 +190,27 @@ def test_device_and_dtype_reach_every_command(command, arguments):
     assert command(*arguments, "--dtype", "bfloat16", "--device", "cpu").status == 0
     assert ls.Workspace().results()[0].manifest["dtype"] == "bfloat16"
     assert "'cuda:99' is not available" in command(*arguments, "--device", "cuda:99").err
+
+
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_weights_of_other_families(name):
+    try:
+        model = ls.load(name, device="cpu")
+    except ls.InputError as error:
+        if "was not found" not in str(error):
+            raise
+        pytest.skip(f"the hub does not serve {name} here")
+    single, double = (
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        for dtype in (torch.float32, torch.float64)
+    )
+    run = ls.run(model, TEXTS)
+    assert [ids[mask].tolist() for ids, mask in zip(run.ids, run.mask, strict=True)] == (
+        transformers.AutoTokenizer.from_pretrained(name)(TEXTS).input_ids
+    )
+    ours, theirs, exact = (
+        logits[run.mask].log_softmax(-1).detach()
+        for logits in (run.logits, single(run.ids).logits, double(run.ids).logits)
+    )
+    # Pythia's huge attention scores cost any float32 implementation more than 1e-3.
+    close(ours, exact, max(1e-3, 2 * float((theirs - exact).abs().max())))
