@@ -1,5 +1,6 @@
 """The smallest parts: a linear map and a norm. Their weights start uninitialised."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,11 +11,10 @@ from torch import Tensor, nn
 
 from .config import Config
 
-_ONEDNN_DTYPES: set[torch.dtype] = (
-    {torch.float32}
-    if torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
-    else set()
+_INSTRUCTIONS = (
+    torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
 )
+
 # Each function, and the name and variant under which oneDNN applies it inside a product.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     "relu": (F.relu, "relu", ""),
@@ -31,17 +31,36 @@ def linear(
     bias: Float[Tensor, "n_out"] | None = None,
     activation: str = "identity",
 ) -> Float[Tensor, "*batch n_out"]:
-    """`F.linear` and an activation, through oneDNN where no gradient is needed.
+    """`F.linear` and an activation, by the fastest float32 route where no gradient is needed.
 
-    PyTorch sends float32 products to MKL, which runs at half of oneDNN's rate on AMD
-    processors. The arithmetic is float32 in both.
+    PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors, where
+    oneDNN then runs twice as fast. With AVX2 alone, MKL leads on many rows, unless the output is
+    as wide as a vocabulary, and oneDNN's tanh is slow.
     """
     function, name, variant = ACTIVATIONS[activation]
-    plain = inputs.is_cpu and inputs.dtype in _ONEDNN_DTYPES and inputs.numel() > 0
-    if plain and not torch.is_grad_enabled():
-        fused: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, name, [], variant)
-        return fused
-    return function(F.linear(inputs, weight, bias))
+    plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() > 0
+    if not plain or "AVX" not in _INSTRUCTIONS or torch.is_grad_enabled():
+        return function(F.linear(inputs, weight, bias))
+    if "512" in _INSTRUCTIONS:
+        return _onednn(inputs, weight, bias, name, [], variant)
+    n_out, n_in = weight.shape
+    if inputs.numel() >= 256 * n_in and n_out <= 16 * n_in:
+        product = F.linear(inputs, weight, bias)
+    else:
+        product = _onednn(inputs, weight, bias, "none", [], "")
+    return _gelu_by_sigmoid(product) if activation == "gelu_tanh" else function(product)
+
+
+def _onednn(*arguments: object) -> Float[Tensor, "..."]:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(*arguments)
+    return product
+
+
+def _gelu_by_sigmoid(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """The tanh form of GELU, since (1 + tanh(u)) / 2 = sigmoid(2u)."""
+    slope = math.sqrt(8 / math.pi)
+    doubled = torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x)
+    return doubled.sigmoid_().mul_(x)
 
 
 def soft_cap(values: Float[Tensor, "*shape"], cap: float | None) -> Float[Tensor, "*shape"]:
