@@ -50,6 +50,8 @@ def ablate(
     exact_answers: bool = False,
     rows: int | None = None,
     context: int | None = None,
+    documents: str = "paragraphs",
+    text: str = "text",
     bos: bool | None = None,
     seed: int = 0,
     memory_gb: float | None = None,
@@ -84,7 +86,9 @@ def ablate(
         )
     else:
         assert corpus is not None
-        scored = corpus_task(model, corpus, positions, rows, context=context, bos=bos)
+        scored = corpus_task(
+            model, CorpusReader(corpus, documents, text), positions, rows, context=context, bos=bos
+        )
 
     spare = scored.spare if top and not callable(metric) else []
     examples = _prepared(scored, spare, mode, donor, seed)
@@ -98,7 +102,7 @@ def ablate(
     if mode == "mean":
         sequences, reference_name = [e.prompt for e in scored.examples], "the prompts"
         if reference is not None:
-            reader = CorpusReader(reference)
+            reader = CorpusReader(reference, documents, text)
             sequences = [window.ids for window in reader.windows(model, context, bos)]
             reference_name = ", ".join(reader.names)
         log.info(
@@ -117,7 +121,8 @@ def ablate(
         **{"components": names, "mode": mode, "positions": positions, "layers": layers},
         **{"top": top, "together": together, "metric": metric_name, "reference": reference_name},
         **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
-        **{"context": context, "bos": bos, "seed": seed, **asdict(columns)},
+        **{"context": context, "documents": documents, "text": text},
+        **{"bos": bos, "seed": seed, **asdict(columns)},
     }
     manifest = describe("ablate", model, scored.name, scored.content(), options)
     return finish(table, manifest | table.attrs, model, workspace)

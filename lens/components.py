@@ -94,6 +94,13 @@ def components_of(config: Config, kinds: Iterable[str], layers: Iterable[int]) -
     ]
 
 
+def neuron_at(config: Config, layer: int, number: int) -> Component:
+    """The layer's neurons are numbered straight through its experts."""
+    if experts := config.experts_in(layer):
+        return Component(layer, "expert neuron", divmod(number, experts.width))
+    return Component(layer, "neuron", (number,))
+
+
 def find_components(config: Config, names: Iterable[str], layers: Layers = None) -> list[Component]:
     """Components by their own names or by those of `GROUPS`, which `layers` narrows."""
     chosen = find_layers(config, layers)

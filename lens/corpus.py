@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,7 +15,9 @@ import pandas as pd
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
 from .prompts import check_fits
-from .tables import TABLE_SUFFIXES, Table, file_type, open_text, read_rows, source_name
+from .sources import file_type, hub_files, is_on_hub, open_text
+from .tables import TABLE_SUFFIXES, Table, read_rows, source_name
+from .workspace import Location
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +25,7 @@ Corpus = Table | Iterable[Table]
 MAX_DOCUMENT_CHARACTERS = 10_000_000
 MARGIN = 4  # a character has at most this many tokens
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
+_SENTENCE = re.compile(r"#\s*text\s*=\s*(.*)")  # in CoNLL-U
 _CHARACTERS_PER_TOKENISATION = 200_000
 
 
@@ -37,9 +42,12 @@ class CorpusReader:
     corpus: Corpus
     documents: str = "paragraphs"  # what a document is in a text file
     text: str = "text"  # the column of a table
+    max_tokens: int | None = None  # in all windows together
 
     def __post_init__(self) -> None:
         check_choice("kind of document", self.documents, ("paragraphs", "lines", "files"))
+        if self.max_tokens is not None:
+            check_range("max_tokens", self.max_tokens, 2)
         corpus = self.corpus
         is_single = isinstance(corpus, str | os.PathLike | pd.DataFrame)
         given: list[Table] = [corpus] if is_single else list(corpus)  # type: ignore[list-item, arg-type]
@@ -62,6 +70,20 @@ class CorpusReader:
 
     def windows(self, model: Decoder, context: int, bos: bool | None = None) -> Iterator[Window]:
         """Windows of at most `context` tokens, the BOS included. None crosses documents."""
+        room = self.max_tokens or sys.maxsize
+        for window in self._all_windows(model, context, bos):
+            ids = window.ids
+            if len(ids) > room:
+                if room > 1:
+                    yield window._replace(
+                        ids=ids[:room], after=(ids[room:] + window.after)[:MARGIN]
+                    )
+                log.info("Stopped after %d tokens, as asked. The corpus goes on.", self.max_tokens)
+                return
+            room -= len(ids)
+            yield window
+
+    def _all_windows(self, model: Decoder, context: int, bos: bool | None) -> Iterator[Window]:
         tokenizer = model.tokenizer
         check_range("The context", context, 2, model.config.context)
         prefix = tokenizer.prefix(bos)
@@ -91,6 +113,9 @@ class CorpusReader:
             yield from (row.cells[self.text] for row in read_rows(source, [self.text]))
             return
         with open_text(source) as file:
+            if file_type(source) == ".conllu":
+                yield from (found[1] for line in file if (found := _SENTENCE.match(line)))
+                return
             lines: list[str] = []
             length = 0
             while line := file.readline(MAX_DOCUMENT_CHARACTERS + 2):
@@ -108,22 +133,13 @@ class CorpusReader:
 def _files(source: Table) -> list[Table]:
     if isinstance(source, pd.DataFrame):
         return [source]
-    folder = Path(source).expanduser()
-    if not os.fspath(source) or not os.path.exists(folder):  # noqa: PTH110 (long text is no error)
-        raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.")
-    if not folder.is_dir():
+    found = hub_files(os.fspath(source)) if is_on_hub(source) else _local_files(source)
+    if found == [os.fspath(source)]:
         return [source]
-    readable: list[Table] = []
-    skipped = []
-    for parent, folders, names in os.walk(folder):
-        # A workspace may lie inside the folder, and its results are no part of the corpus.
-        is_result = {"manifest.json", "table.parquet"} <= set(names)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for path in sorted(Path(parent, n) for n in names if not (n.startswith(".") or is_result)):
-            if file_type(path) in _TEXT_SUFFIXES + TABLE_SUFFIXES:
-                readable.append(path)
-            else:
-                skipped.append(path)
+    readable: list[Table] = [f for f in found if file_type(f) in _TEXT_SUFFIXES + TABLE_SUFFIXES]
+    if is_on_hub(source):  # a data set's card is no part of its text
+        readable = [file for file in readable if not str(file).endswith("/README.md")]
+    skipped = sorted({*found} - {*readable})
     if skipped:
         log.warning(
             "Skipped %d files that are neither text nor tables, such as %s. A file that is named "
@@ -132,6 +148,21 @@ def _files(source: Table) -> list[Table]:
             skipped[0],
         )
     return readable
+
+
+def _local_files(source: Location) -> list[str]:
+    folder = Path(source).expanduser()
+    if not os.fspath(source) or not os.path.exists(folder):  # noqa: PTH110 (long text is no error)
+        raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.")
+    if not folder.is_dir():
+        return [os.fspath(source)]
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        # A workspace may lie inside the folder, and its results are no part of the corpus.
+        if not {"manifest.json", "table.parquet"} <= set(names):
+            found += [str(Path(parent, name)) for name in sorted(names) if name[0] != "."]
+    return found
 
 
 def _portions(texts: Iterable[str]) -> Iterator[list[str]]:

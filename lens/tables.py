@@ -4,23 +4,20 @@ import csv
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice, product
-from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-import fsspec
 import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
 from ..models.errors import InputError, excerpt
+from .sources import file_type, open_binary, open_text
 from .workspace import Location
 
 Table = Location | pd.DataFrame
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 MAX_CELL_CHARACTERS = 100_000_000
-_COMPRESSED = (".gz", ".bz2", ".xz")
 _SEPARATORS = ",\t;|"
 _LINES_ABOVE_HEADER = 50
 _Record = tuple[int, dict[str, Any]]
@@ -33,33 +30,6 @@ class Row(NamedTuple):
 
 def source_name(source: Table) -> str:
     return "DataFrame" if isinstance(source, pd.DataFrame) else os.fspath(source)
-
-
-def file_type(path: Location) -> str:
-    """The suffix in lower case, looking past one that names a compression."""
-    name = PurePath(os.fspath(path).lower())
-    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
-
-
-@contextmanager
-def open_text(path: Location, newline: str | None = None) -> Iterator[Any]:
-    """Open a UTF-8 file, which may be compressed. Failures while reading it name the file."""
-    with _opened(path, "rt", encoding="utf-8-sig", newline=newline) as file:
-        yield file
-
-
-@contextmanager
-def _opened(path: Location, mode: str, **options: Any) -> Iterator[Any]:
-    local = Path(path).expanduser().absolute()
-    if not local.exists():
-        raise InputError(f"{path} does not exist.")
-    try:
-        with fsspec.filesystem("file").open(local, mode, compression="infer", **options) as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it in the UTF-8 encoding.") from error
-    except (EOFError, OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"{path} cannot be read: {error}") from error
 
 
 def read_rows(
@@ -113,7 +83,7 @@ def _records(source: Table, required: Sequence[str]) -> Iterator[_Record]:
         for number, cells in enumerate(source.itertuples(index=False), 1):
             yield number, dict(zip(header, cells, strict=True))
     elif file_type(source) == ".parquet":
-        with _opened(source, "rb") as file:
+        with open_binary(source) as file:
             parts = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
             yield from enumerate((record for part in parts for record in part.to_pylist()), 1)
     elif file_type(source) in (".json", ".jsonl", ".ndjson"):

@@ -1,5 +1,7 @@
 """The parts of the weights that researchers read: keys, values, QK and OV, and the vocabulary."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
@@ -8,9 +10,11 @@ from torch import Tensor
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
 from ..models.ffn import FFN, MixtureOfExperts
+from ..models.layers import linear
 from .components import Component, find_component
 
 _GROUP = 32
+_LOGITS_AT_ONCE = 25_000_000
 
 
 def key_vector(model: Decoder, neuron: str) -> Float[Tensor, "width"]:
@@ -56,6 +60,14 @@ def project(
     tokens = [model.tokenizer.vocabulary.text([token]) for token in ids.tolist()]
     columns = {"token": tokens, "id": ids.tolist(), "logit": scores.tolist()}
     return pd.DataFrame(columns).assign(projection=projection)
+
+
+def value_logits(model: Decoder, layer: int) -> Iterator[tuple[slice, Float[Tensor, "_ vocab"]]]:
+    """The raw projections of a layer's values, a slice of its neurons at a time."""
+    values = model.blocks[layer].ffn.values.flatten(0, -2)
+    step = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
+    for rows in (slice(start, start + step) for start in range(0, len(values), step)):
+        yield rows, linear(values[rows].contiguous(), model.unembedding)
 
 
 def largest(

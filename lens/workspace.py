@@ -54,9 +54,10 @@ class Result:
     def name(self) -> str:
         return self.folder.name
 
-    def table(self) -> pd.DataFrame:
+    def table(self, name: str = "table") -> pd.DataFrame:
+        """The main table, or another that the result holds."""
         try:
-            table = pd.read_parquet(self.folder / _TABLE)
+            table = pd.read_parquet(self.folder / f"{name}.parquet")
         except (OSError, ValueError) as error:
             raise InputError(f"The result {self.folder} is damaged: {error}") from error
         table.attrs = dict(self.manifest)

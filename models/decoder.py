@@ -96,6 +96,12 @@ class Decoder(nn.Module):
         self._name, self.weights_stamp = name, list(weights_stamp)
         self._original_versions = self.weight_versions()
 
+    def untrained(self, seed: int = 0) -> "Decoder":
+        """The same architecture and tokenizer with random weights, as a control."""
+        control = Decoder(self.config, self._tokenizer, seed=seed).to(self.device, self.dtype)
+        control.set_origin(f"{self._name} (untrained)")
+        return control.eval()
+
     def weight_versions(self) -> list[int]:
         """torch counts each tensor's in-place changes."""
         return [weight._version for weight in self.parameters()]

@@ -10,7 +10,9 @@ import conllu
 import pandas as pd
 from conllu.exceptions import ParseException
 
-from ..lens.tables import Table, file_type, open_text, read_rows, source_name
+from ..lens.sources import file_type, open_text
+from ..lens.tables import Table, read_rows, source_name
+from ..lens.workspace import Location
 from ..models.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def read_labelled(source: Table, text: str = "text", label: str | None = None) -
     if isinstance(source, str):
         source = SAMPLE_SETS.get(source, source)
     if not isinstance(source, pd.DataFrame) and file_type(source) == ".conllu":
-        _read_conllu(data, Path(source), label or "upos")
+        _read_conllu(data, source, label or "upos")
     else:
         label = label or "label"
         for place, cells in read_rows(source, [text, label]):
@@ -72,7 +74,7 @@ def read_labelled(source: Table, text: str = "text", label: str | None = None) -
     return data
 
 
-def _read_conllu(data: Labelled, path: Path, label: str) -> None:
+def _read_conllu(data: Labelled, path: Location, label: str) -> None:
     document, n_unlabelled = 0, 0
     with open_text(path) as file:
         try:

@@ -1,14 +1,17 @@
 """Revisions and gated repositories, against a stand-in for the hub on loopback."""
 
+import gzip
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
+import pandas as pd
 import pytest
 
 import layerscope as ls
@@ -105,3 +108,43 @@ def test_a_gated_revision_loads_with_the_usual_token(lens_through_hub, tmp_path)
     manifest = ls.Workspace().results()[0].manifest
     assert manifest["model"] == "lab/tiny@step1000"
     assert manifest["fingerprint"] == ls.load(tmp_path / COMMITS["step1000"]).fingerprint()
+
+
+def test_a_corpus_streams_from_the_hub(tmp_path):
+    files = {
+        "README.md": b"A card",
+        "data/a.txt.gz": gzip.compress(b"one\n\ntwo"),
+        "data/b.parquet": pd.DataFrame({"text": ["three"]}).to_parquet(),
+    }
+
+    def entry(name):
+        return {"type": "file", "path": name, "size": len(files[name]), "oid": "0"}
+
+    class DataSets(Hub):
+        def do_GET(self):
+            path = unquote(urlparse(self.path).path)
+            if "/resolve/main/" in path:
+                content = files[path.partition("/resolve/main/")[2]]
+                first, last = re.findall(r"\d+", self.headers.get("Range", f"0-{len(content)}"))
+                return self.reply(206, content[int(first) : int(last) + 1])
+            listed = {"id": "lab/texts"}
+            if "/tree/main" in path:
+                under = path.partition("/tree/main")[2].strip("/")
+                listed = [entry(name) for name in files if name.startswith(under)]
+                listed += [] if under else [{"type": "directory", "path": "data", "oid": "0"}]
+            return self.reply(200, json.dumps(listed).encode())
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), DataSets)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    script = (
+        "from layerscope.lens.corpus import CorpusReader\n"
+        "for end in ('', '/data/*.gz', '/data/b.parquet', '/data/c.txt'):\n"
+        "    print(*CorpusReader('hf://datasets/lab/texts' + end).texts())"
+    )
+    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | hub, capture_output=True, text=True
+    )
+    server.shutdown()
+    assert done.stdout.splitlines() == ["one two three", "one two", "three"], done.stderr
+    assert "c.txt does not exist" in done.stderr

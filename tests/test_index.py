@@ -1,8 +1,11 @@
 """The neuron index, against brute force."""
 
 import copy
+import json
+import math
 import os
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +17,8 @@ import torch
 from pytest import approx
 
 import layerscope as ls
+from layerscope.lens import batching
+from layerscope.lens.index import scanning
 from tiny import END, TEXTS, close, save_checkpoint
 
 CONTEXT, TOP_K = 12, 5
@@ -165,3 +170,89 @@ def test_peak_memory_is_flat_from_100_to_10000_documents(tiny_folder):
         return int(subprocess.check_output([sys.executable, "-c", script, os.fspath(tiny_folder)]))
 
     assert peak(10_000) < 1.1 * peak(100)
+
+
+def assert_same_index(first, second):
+    pd.testing.assert_frame_equal(first.statistics, second.statistics, atol=1e-4)
+    for layer, neuron in NEURONS:
+        name = f"L{layer}N{neuron}"
+        assert first.histogram(name).equals(second.histogram(name))
+        for kind in ("top", "negative", "sample"):
+            ours, theirs = (index.examples(name, kind) for index in (first, second))
+            assert ours[["ids", "document"]].equals(theirs[["ids", "document"]])
+            close(ours["activation"].tolist(), theirs["activation"].tolist())
+
+
+def test_an_interrupted_run_resumes_to_the_same_index(tiny, monkeypatch):
+    options = {"top_k": TOP_K, "context": CONTEXT, "batch_size": 16}
+    batches_run, interrupted_at = [], [3, 6]
+
+    def watch(*arguments):
+        batches_run.append(1)
+        batching.watch(*arguments)
+        if len(batches_run) in interrupted_at:
+            raise KeyboardInterrupt
+
+    ls.index(tiny, corpus_of(documents()), workspace="whole", **options)
+    monkeypatch.setattr(scanning, "watch", watch)
+    monkeypatch.setattr(scanning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(scanning, "_LARGEST_SHARE_SPENT_SAVING", 1e9)
+    for _ in interrupted_at:
+        with pytest.raises(KeyboardInterrupt):
+            ls.index(tiny, corpus_of(documents()), **options)
+    ls.index(tiny, corpus_of(documents()), **options)
+    assert len(batches_run) == math.ceil(len(windows_of(tiny, documents())) / 16) + 2
+    assert_same_index(ls.open_index(tiny), ls.open_index(tiny, workspace="whole"))
+    assert not list(Path().glob("layerscope-results/.*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_torchrun_processes_give_the_same_index(tiny, tiny_folder):
+    corpus_of(documents()).to_csv("corpus.csv")
+    ls.index(tiny, "corpus.csv", top_k=TOP_K, context=CONTEXT, workspace="alone")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
+    launch = f"-m torch.distributed.run --nproc-per-node 2 {address}"
+    command = f"-m layerscope index corpus.csv --top-k {TOP_K} --context {CONTEXT} --json"
+    printed = subprocess.check_output(
+        [sys.executable, *launch.split(), *command.split(), "--model", tiny_folder],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert len(json.loads(printed)) == 384 and len(ls.Workspace().results()) == 1
+    assert_same_index(ls.open_index(tiny), ls.open_index(tiny, workspace="alone"))
+
+
+@pytest.mark.parametrize("query", ["cat", " CAT ", "mary", "猫", "the cat", "absent"])
+def test_search_lists_every_neuron_whose_examples_end_in_the_query(tiny, query):
+    names = ls.index(tiny, corpus_of(TEXTS), top_k=3, layers=1)["component"]
+    index, wanted, expected = ls.open_index(tiny), query.strip().lower().encode(), {}
+    for name in names:
+        texts = [b"".join(map(index.vocabulary.bytes_of, i)) for i in index.examples(name)["ids"]]
+        if count := sum(text.lower().endswith(wanted) for text in texts):
+            expected[name] = count
+    found = ls.search(tiny, query).query("relation == 'fires on'")
+    assert dict(zip(found["component"], found["examples"], strict=True)) == expected
+    assert bool(expected) == (query != "absent")
+
+
+def test_search_and_neuron_show_values_and_twins(tiny, command):
+    model = copy.deepcopy(tiny)
+    with torch.no_grad():
+        ffn, (cat,) = model.blocks[1].ffn, model.tokenizer.encode([" cat"], bos=False)[0]
+        ffn.down.weight[:, 7], ffn.down.weight[:, 8] = (
+            9 * model.embedding[cat],
+            -9 * model.embedding[cat],
+        )
+        ffn.up.weight[9], ffn.up.bias[9], ffn.down.weight[:, 9] = (
+            ffn.up.weight[7],
+            ffn.up.bias[7],
+            ffn.down.weight[:, 7] / 2,
+        )
+    ls.index(model, corpus_of(TEXTS))
+    firsts = ls.search(model, "Cat").groupby("relation")["component"].first()
+    assert (firsts["promotes"], firsts["suppresses"]) == ("L1N7", "L1N8")
+    assert " cat" not in ls.search(model, "Cat", exact=True)["token"].tolist()
+    assert ls.similar(model, "L1N7").iloc[0].tolist() == ["L1N9", 1, 1, 1]
+    printed = command("neuron", "L1N7", "--model", model.name).out
+    assert all(part in printed for part in ("firing_rate", "% #", "' cat'", "L1N9"))
+    assert "relation: promotes" in command("search", "cat", "--model", model.name).out

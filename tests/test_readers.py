@@ -4,6 +4,7 @@ import csv
 import gzip
 from pathlib import Path
 
+import fsspec
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -106,6 +107,24 @@ def test_a_folder_gives_its_texts_and_tables_and_reports_the_rest(tiny, caplog):
     ls.logit_lens(tiny, "Hi", workspace="results")
     assert list(CorpusReader(".").texts()) == ["one", "two"]
     assert "Skipped 1 files" in caplog.text and "d.png" in caplog.text
+
+
+def test_compressed_corpora_and_treebanks_give_their_text():
+    for name, content in {"a.jsonl.zst": '{"text": "one"}', "b.txt.XZ": "two"}.items():
+        with fsspec.open(name, "wt", compression="infer") as file:
+            file.write(content)
+    Path("c.conllu").write_text("# text = three\n1\tthree\n")
+    texts = CorpusReader(["a.jsonl.zst", "b.txt.XZ", "c.conllu"]).texts()
+    assert list(texts) == ["one", "two", "three"]
+
+
+def test_max_tokens_stops_reading_and_says_so(tiny, caplog):
+    caplog.set_level("INFO", "layerscope")
+    corpus = pd.DataFrame({"text": ["The cat sat on the mat. " * 30]})
+    whole = list(CorpusReader(corpus).windows(tiny, 16))
+    first, second = CorpusReader(corpus, max_tokens=20).windows(tiny, 16)
+    assert (first, second.ids, second.after) == (whole[0], whole[1].ids[:4], whole[1].ids[4:8])
+    assert "Stopped after 20 tokens" in caplog.text
 
 
 def test_windows_cover_a_long_document_and_know_what_follows(tiny):

@@ -1,5 +1,7 @@
 """`index`: one pass over a corpus that keeps examples and statistics for every neuron."""
 
+import hashlib
+import json
 import logging
 import math
 import shutil
@@ -13,28 +15,24 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from ...models.call import Activations
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range
-from ...models.layers import linear
-from ...models.sites import Site
-from ..batching import batches, watch
 from ..components import GROUPS, Layers, components_of, find_layers
 from ..corpus import Corpus, CorpusReader
 from ..defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K, DEFAULT_WORKSPACE
 from ..progress import progress
-from ..weights import largest
+from ..weights import largest, value_logits
 from ..workspace import Location, Result, Workspace, describe
 from . import layout
-from .examples import SAMPLE_BINS, Windows
+from .examples import SAMPLE_BINS
+from .scanning import Scan
 from .statistics import LayerStatistics
+from .team import joined_team
 from .tokens import CorpusTokens
 
 log = logging.getLogger(__name__)
 
 MAX_EXAMPLES = 200_000_000  # over all neurons; each takes 60 bytes of memory
-_HISTOGRAM_TOKENS, _LARGEST_HISTOGRAM_STEP = 8192, 16
-_LOGITS_AT_ONCE = 25_000_000
 
 
 def index(
@@ -46,15 +44,21 @@ def index(
     layers: Layers = None,
     documents: str = "paragraphs",
     text: str = "text",
+    max_tokens: int | None = None,
     bos: bool | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    reuse: bool = False,
     workspace: Location = DEFAULT_WORKSPACE,
 ) -> pd.DataFrame:
     """Build the neuron index in the workspace, and return one row of statistics per neuron.
 
     `corpus` is files, folders or DataFrames. `context` counts the BOS, and is by default 128 or
-    the model's own if that is less. `text` names the column of a table.
+    the model's own if that is less. `text` names the column of a table. `reuse` accepts a stored
+    index of the same weights, tokens and options. `attrs["index"]` is the index's name.
+
+    An interrupted call resumes when it is made again. Under `torchrun` the processes share the
+    corpus, and all but the first return an empty table.
     """
     config, store = model.config, Workspace(workspace)
     chosen = find_layers(config, layers)
@@ -66,13 +70,17 @@ def index(
             "examples. Index fewer layers at a time."
         )
     context = min(DEFAULT_CONTEXT, config.context) if context is None else context
-    reader = CorpusReader(corpus, documents, text)
-    with store.draft() as draft, TemporaryDirectory(dir=store.folder, prefix=".draft-") as scratch:
+    reader = CorpusReader(corpus, documents, text, max_tokens)
+    with (
+        store.draft() as draft,
+        TemporaryDirectory(dir=store.folder, prefix=".draft-") as scratch,
+        joined_team() as team,
+    ):
         # Tokenising comes first, so that a bad file is found before the long part begins.
         windows = (w for w in reader.windows(model, context, bos) if len(w.ids) > 1)
         tokens = CorpusTokens(windows, Path(scratch))
         options = {"top_k": top_k, "context": context, "layers": chosen, "documents": documents}
-        options |= {"text": text, "bos": bos, "seed": seed}
+        options |= {"text": text, "max_tokens": max_tokens, "bos": bos, "seed": seed}
         manifest = describe("index", model, ", ".join(reader.names), tokens.digest, options)
         manifest |= {
             "fingerprint": model.fingerprint(),
@@ -81,51 +89,52 @@ def index(
             "tokens": tokens.n_tokens,
             "bos_id": next(iter(model.tokenizer.prefix(bos)), None),
         }
+        job = {name: manifest[name] for name in ("fingerprint", "config", "data_hash", "seed")}
+        job = json.loads(json.dumps(job))
+        for stored in store.results("index", model=model.name, **job) if reuse else []:
+            if all(
+                stored.manifest["options"][name] == options[name] for name in ("top_k", "layers")
+            ):
+                log.info("Using the index %s", stored.name)
+                return _named(stored.table(), stored)
+        key = hashlib.sha256(json.dumps([job, top_k, chosen]).encode()).digest()
+        team.check_same(key)
         log.info("Indexing %d tokens in %d windows", tokens.n_tokens, len(tokens.windows))
-        statistics = _read_corpus(model, tokens, chosen, top_k, batch_size, seed)
-        summaries = []
-        for layer in chosen:
-            finished = statistics.pop(layer)
-            safetensors.torch.save_file(finished.arrays(), draft / layout.layer_file(layer))
-            names = components_of(config, GROUPS["neurons"], [layer])
-            columns = {name: values.numpy() for name, values in finished.summary().items()}
-            summaries.append(
-                pd.DataFrame({"component": map(str, names), "layer": layer, **columns})
-            )
-        tokens.save(draft / layout.CORPUS_FILE)
-        _save_vocabulary(model, draft)
-        _save_values(
-            model, chosen, draft, store.results("index", fingerprint=manifest["fingerprint"])
-        )
-        table = pd.concat(summaries, ignore_index=True)
-        table.attrs = manifest
-        store.publish(draft, table)
+        name = f".checkpoint-{key.hex()[:16]}-{team.rank}-of-{team.size}"
+        scan = Scan(model, tokens, chosen, top_k, seed, store.folder / name, Path(scratch))
+        scan.read(tokens.share(team.rank, team.size), batch_size)
+        for statistics in scan.statistics.values():
+            team.merge(statistics)
+        table = pd.DataFrame()
+        if team.rank == 0:
+            table = _save_layers(model, scan.statistics, draft)
+            table.attrs = manifest
+            tokens.save(draft / layout.CORPUS_FILE)
+            _save_vocabulary(model, draft)
+            earlier = store.results("index", fingerprint=manifest["fingerprint"])
+            _save_values(model, chosen, draft, earlier)
+            _named(table, store.publish(draft, table))
+        team.wait()
+        scan.checkpoint.unlink(missing_ok=True)
     return table
 
 
-def _read_corpus(
-    model: Decoder,
-    tokens: CorpusTokens,
-    layers: list[int],
-    top_k: int,
-    batch_size: int | None,
-    seed: int,
-) -> dict[int, LayerStatistics]:
-    step = min(max(1, tokens.n_tokens // _HISTOGRAM_TOKENS), _LARGEST_HISTOGRAM_STEP)
-    sizes = {layer: math.prod(model.config.neuron_shape(layer)) for layer in layers}
-    statistics = {n: LayerStatistics(n, sizes[n], top_k, step, model.device) for n in layers}
+def _named(table: pd.DataFrame, result: Result) -> pd.DataFrame:
+    table.attrs["index"] = result.name
+    return table
 
-    def update(site: Site, activations: Activations) -> None:
-        statistics[site.layer].update(activations.flatten(2), windows)
 
-    with progress("Indexing", tokens.n_tokens) as advance:
-        for starts, sequences in tokens.parts():
-            for batch in batches(model, sequences, batch_size):
-                batch_starts = torch.from_numpy(starts[batch.rows]).to(model.device)
-                windows = Windows.of(batch.ids, batch.mask, batch_starts, seed)
-                watch(model, batch, [Site("neurons", layer) for layer in layers], update)
-                advance(int(batch.mask.sum()))
-    return statistics
+def _save_layers(
+    model: Decoder, statistics: dict[int, LayerStatistics], folder: Path
+) -> pd.DataFrame:
+    summaries = []
+    for layer in list(statistics):
+        finished = statistics.pop(layer)
+        safetensors.torch.save_file(finished.arrays(), folder / layout.layer_file(layer))
+        names = components_of(model.config, GROUPS["neurons"], [layer])
+        columns = {name: values.numpy() for name, values in finished.summary().items()}
+        summaries.append(pd.DataFrame({"component": map(str, names), "layer": layer, **columns}))
+    return pd.concat(summaries, ignore_index=True)
 
 
 def _save_vocabulary(model: Decoder, folder: Path) -> None:
@@ -148,10 +157,8 @@ def _save_values(model: Decoder, layers: list[int], folder: Path, earlier: list[
             if stored := [r.folder / name for r in earlier if (r.folder / name).exists()]:
                 shutil.copyfile(stored[0], folder / name)
                 continue
-            values = model.blocks[layer].ffn.values.flatten(0, -2)
             ids, scores = [], []
-            for part in values.split(max(1, _LOGITS_AT_ONCE // model.config.vocab_size)):
-                logits = linear(part.contiguous(), model.unembedding)
+            for _, logits in value_logits(model, layer):
                 high, promoted = largest(logits, n_tokens)
                 low, suppressed = largest(logits.neg_(), n_tokens)
                 ids.append(torch.stack([promoted, suppressed], dim=1).int().cpu())

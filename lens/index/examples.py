@@ -10,6 +10,7 @@ from .layout import AFTER, BEFORE
 
 SAMPLE_BINS = 8  # half-octaves, so the sample reaches down to a sixteenth of the extreme
 _PRIORITY_BITS = 40
+_BLOCK = 16
 
 
 def scramble(values: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
@@ -47,6 +48,35 @@ class Windows:
         return cls(mask, offsets, scramble(ids + (positions << 32)).cumsum(dim=1), draws)
 
 
+class Peaks:
+    """Each window's extreme for each list, past the first position and signed so that more is
+    higher. Maxima are vectorised and their places are not, so a place is sought only on request,
+    and only in the block of positions that holds it."""
+
+    def __init__(self, activations: Float[Tensor, "window position neuron"]) -> None:
+        self._activations = activations
+        n_windows, _, n_neurons = activations.shape
+        parts = activations[:, 1:].split(_BLOCK, dim=1)
+        blocks = activations.new_empty(len(parts), 2, n_windows, n_neurons)
+        for (highest, lowest), part in zip(blocks, parts, strict=True):
+            torch.amax(part, dim=1, out=highest)
+            torch.amin(part, dim=1, out=lowest).neg_()
+        self._blocks = blocks
+        self.values = blocks.amax(dim=0).transpose(0, 1).flatten(1).float()
+
+    def locate(
+        self, lists: Int[Tensor, "example"], windows: Int[Tensor, "example"]
+    ) -> Int[Tensor, "example"]:
+        _, length, n_neurons = self._activations.shape
+        sides, neurons = lists // n_neurons, lists % n_neurons
+        starts = 1 + _BLOCK * self._blocks.permute(1, 2, 3, 0)[sides, windows, neurons].argmax(1)
+        positions = (starts[:, None] + torch.arange(_BLOCK, device=lists.device)).clamp_(
+            max=length - 1
+        )
+        found = self._activations[windows[:, None], positions, neurons[:, None]]
+        return starts + (found * (1 - 2 * sides[:, None])).argmax(dim=1)
+
+
 class _Slots:
     """A fixed number of examples in each list. A neuron has one list for each side."""
 
@@ -57,16 +87,6 @@ class _Slots:
         self.values = torch.zeros(shape, device=device)
         # bfloat16 has float32's range, which sink activations need, and shades well enough.
         self.strips = torch.zeros(*shape, BEFORE + 1 + AFTER, dtype=torch.bfloat16, device=device)
-
-    def _locate(
-        self,
-        activations: Float[Tensor, "window position neuron"],
-        lists: Int[Tensor, "example"],
-        windows: Int[Tensor, "example"],
-    ) -> Int[Tensor, "example"]:
-        """Where in each window the list's neuron is at its extreme."""
-        columns = activations[windows, 1:, lists % self.n_neurons]
-        return 1 + torch.where(lists[:, None] < self.n_neurons, columns, -columns).argmax(dim=1)
 
     def _store(
         self,
@@ -83,6 +103,16 @@ class _Slots:
         self.offsets[slots] = batch.offsets[windows, positions].int()
         self.values[slots] = strips[:, BEFORE].float()
         self.strips[slots] = strips.bfloat16()
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def _keep_from(self, later: "_Slots", columns: Int[Tensor, "list slot"]) -> None:
+        """Of this keeper's slots followed by the later one's, keep the given ones."""
+        lists, others = torch.arange(len(columns), device=columns.device)[:, None], later.state()
+        for name, own in self.state().items():
+            if own.ndim > 1:
+                own.copy_(torch.cat([own, others[name]], dim=1)[lists, columns])
 
     def arrays(self, prefix: str) -> dict[str, Tensor]:
         """Each is [neuron, side, slot], strongest first, with empty slots last."""
@@ -112,9 +142,10 @@ class Extremes(_Slots):
     def offer(
         self,
         activations: Float[Tensor, "window position neuron"],
-        peaks: Float[Tensor, "window list"],
+        extremes: Peaks,
         batch: Windows,
     ) -> None:
+        peaks = extremes.values
         # Exactly zero is no example: a ReLU was off, or the token went to another expert.
         windows, lists = ((peaks > self.floor) & (peaks != 0)).nonzero(as_tuple=True)
         touched, rows = lists.unique(return_inverse=True)
@@ -125,17 +156,14 @@ class Extremes(_Slots):
             joined[rows, n_slots + windows] = offered
             return joined
 
-        found = self._locate(activations, lists, windows)
+        found = extremes.locate(lists, windows)
         keys = beside_kept(self.keys, peaks[windows, lists], -torch.inf)
         prefixes = beside_kept(self.prefixes, batch.prefixes[windows, found], 0)
-        ordered, order = prefixes.sort(dim=1, stable=True)
-        is_copy = torch.zeros_like(order, dtype=torch.bool)
-        is_copy.scatter_(1, order[:, 1:], ordered[:, 1:] == ordered[:, :-1])
-        best = keys.masked_fill_(is_copy, -torch.inf).topk(n_slots, sorted=False)
+        best = _best_distinct(keys, prefixes, n_slots)
         self.floor[touched] = best.values.amin(dim=1)
 
         # Newcomers take the slots of those that leave, so that no strip has to move.
-        stays = torch.zeros_like(is_copy).scatter_(1, best.indices, True)
+        stays = torch.zeros_like(keys, dtype=torch.bool).scatter_(1, best.indices, True)
         (row, slot), (_, window) = (
             m.nonzero().T for m in (~stays[:, :n_slots], stays[:, n_slots:])
         )
@@ -146,6 +174,24 @@ class Extremes(_Slots):
         self.keys[slots] = keys[row, n_slots + window]
         self.prefixes[slots] = prefixes[row, n_slots + window]
         self._store(activations, batch, slots, window, positions[row, window])
+
+    def merge(self, later: "Extremes") -> None:
+        keys = torch.cat([self.keys, later.keys], dim=1)
+        prefixes = torch.cat([self.prefixes, later.prefixes], dim=1)
+        best = _best_distinct(keys, prefixes, self.keys.shape[1])
+        self._keep_from(later, best.indices)
+        self.offsets[best.values == -torch.inf] = -1
+        self.keys, self.floor = best.values, best.values.amin(dim=1)
+
+
+def _best_distinct(
+    keys: Float[Tensor, "list offer"], prefixes: Int[Tensor, "list offer"], k: int
+) -> torch.return_types.topk:
+    """Of offers with one prefix, the first counts, and the others' keys become minus infinity."""
+    ordered, order = prefixes.sort(dim=1, stable=True)
+    is_copy = torch.zeros_like(order, dtype=torch.bool)
+    is_copy.scatter_(1, order[:, 1:], ordered[:, 1:] == ordered[:, :-1])
+    return keys.masked_fill_(is_copy, -torch.inf).topk(k, sorted=False)
 
 
 class RangeSample(_Slots):
@@ -162,9 +208,10 @@ class RangeSample(_Slots):
     def offer(
         self,
         activations: Float[Tensor, "window position neuron"],
-        peaks: Float[Tensor, "window list"],
+        extremes: Peaks,
         batch: Windows,
     ) -> None:
+        peaks = extremes.values
         everyone = torch.arange(len(peaks), device=peaks.device)
         drawn = 1 + batch.draws[:, 0] % (batch.mask.sum(dim=1) - 1)
         random = activations[everyone, drawn].float()
@@ -177,5 +224,9 @@ class RangeSample(_Slots):
         offers, lists = (self.keys.T.gather(0, slots) == keys).nonzero(as_tuple=True)
         windows = offers % len(peaks)
         positions, is_peak = drawn[windows], offers < len(peaks)
-        positions[is_peak] = self._locate(activations, lists[is_peak], windows[is_peak])
+        positions[is_peak] = extremes.locate(lists[is_peak], windows[is_peak])
         self._store(activations, batch, (lists, slots[offers, lists]), windows, positions)
+
+    def merge(self, later: "RangeSample") -> None:
+        own = torch.arange(SAMPLE_BINS, device=self.keys.device)
+        self._keep_from(later, own + SAMPLE_BINS * (later.keys > self.keys))

@@ -13,9 +13,9 @@ from ...models.checkpoints.files import model_name, weights_stamp
 from ...models.config import Config, Experts
 from ...models.errors import InputError, check_choice
 from ...models.vocabulary import Vocabulary
-from ..components import Component, find_component
+from ..components import Component, Layers, find_component, find_layers
 from ..defaults import DEFAULT_WORKSPACE
-from ..workspace import Location, Model, Result, Workspace
+from ..workspace import Location, Manifest, Model, Result, Workspace
 from . import layout
 
 EXAMPLE_KINDS = (*layout.SIDES, "sample")
@@ -30,7 +30,7 @@ class NeuronIndex:
         self.result, self.manifest = result, result.manifest
         self.layers: list[int] = self.manifest["options"]["layers"]
         stored = self.manifest["config"]
-        sizes = ("vocab_size", "context", "width", "n_layers", "n_heads", "ffn_width")
+        sizes = ("vocab_size", "context", "width", "n_layers", "n_heads", "ffn_width", "gated")
         experts = stored["experts"] and Experts(
             **stored["experts"] | {"dense_layers": tuple(stored["experts"]["dense_layers"])}
         )
@@ -38,16 +38,38 @@ class NeuronIndex:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        data, edges = self._read(layout.VOCABULARY_FILE, ["bytes", "edges"])
+        data, edges = self.read(layout.VOCABULARY_FILE, ["bytes", "edges"])
         return Vocabulary(lambda token: data[edges[token] : edges[token + 1]].tobytes())
+
+    @cached_property
+    def statistics(self) -> pd.DataFrame:
+        """One row for each neuron, in the order of the layers' arrays."""
+        table = self.result.table()
+        return table[table["layer"].isin(self.layers)].reset_index(drop=True)
+
+    def narrowed(self, layers: Layers) -> "NeuronIndex":
+        narrow = NeuronIndex(self.result)
+        if layers is not None:
+            narrow.layers = find_layers(self.config, layers)
+            self._check_layers(narrow.layers)
+        return narrow
+
+    def _check_layers(self, layers: list[int]) -> None:
+        if {*layers} - {*self.layers}:
+            listed = ", ".join(map(str, self.layers))
+            raise InputError(f"The index {self.result.name} holds only the layers {listed}.")
+
+    def describe(self, kind: str, data: str, options: Manifest) -> Manifest:
+        """The manifest of a result that is read from this index."""
+        kept = {key: self.manifest[key] for key in ("model", "dtype", "fingerprint", "data_hash")}
+        options = options | {"index": self.result.name}
+        return kept | {"kind": kind, "data": data, "seed": None, "options": options}
 
     def find(self, name: str) -> Component:
         neuron = find_component(self.config, name)
         if not neuron.kind.endswith("neuron"):
             raise InputError(f"{neuron} is not a neuron. Neurons are written like L8N2049.")
-        if neuron.layer not in self.layers:
-            listed = ", ".join(map(str, self.layers))
-            raise InputError(f"The index {self.result.name} holds only the layers {listed}.")
+        self._check_layers([neuron.layer])
         return neuron
 
     def examples(self, name: str, kind: str = "top") -> pd.DataFrame:
@@ -87,13 +109,14 @@ class NeuronIndex:
         return pd.DataFrame({"low": edges[:-1], "high": edges[1:], "share": counts / counts.sum()})
 
     @cached_property
-    def _ends(self) -> Any:
-        return self._read(layout.CORPUS_FILE, ["ends"])[0]
+    def ends(self) -> Any:
+        """The offset at which each window of the corpus ends."""
+        return self.read(layout.CORPUS_FILE, ["ends"])[0]
 
     def _example(self, corpus: Any, offset: int, strip: Any) -> list[object]:
-        window = int(self._ends.searchsorted(np.int32(offset), side="right"))
-        start = int(self._ends[window - 1]) if window else 0
-        ids = corpus.get_slice("ids")[start : int(self._ends[window])].tolist()
+        window = int(self.ends.searchsorted(np.int32(offset), side="right"))
+        start = int(self.ends[window - 1]) if window else 0
+        ids = corpus.get_slice("ids")[start : int(self.ends[window])].tolist()
         before, after, document = (
             corpus.get_slice(name)[window : window + 1][0]
             for name in ("before", "after", "documents")
@@ -121,9 +144,9 @@ class NeuronIndex:
     def _read_neuron(self, file_of: Any, name: str, arrays: Sequence[str]) -> list[Any]:
         neuron = self.find(name)
         row = int(np.ravel_multi_index(neuron.unit, self.config.neuron_shape(neuron.layer)))
-        return [part[0] for part in self._read(file_of(neuron.layer), arrays, slice(row, row + 1))]
+        return [part[0] for part in self.read(file_of(neuron.layer), arrays, slice(row, row + 1))]
 
-    def _read(self, file: str, arrays: Sequence[str], rows: slice = slice(None)) -> list[Any]:
+    def read(self, file: str, arrays: Sequence[str], rows: slice = slice(None)) -> list[Any]:
         with self._open(file) as stored:
             return [stored.get_slice(array)[rows] for array in arrays]
 
@@ -179,9 +202,5 @@ def neuron(
     """One neuron's `top`, `negative` or across-the-range `sample` examples, from the index."""
     stored = open_index(model, index=index, workspace=workspace)
     table = stored.examples(component, examples)
-    table.attrs = {
-        key: stored.manifest[key] for key in ("model", "dtype", "fingerprint", "data_hash")
-    }
-    table.attrs |= {"kind": "neuron", "data": str(stored.find(component)), "seed": None}
-    table.attrs["options"] = {"examples": examples, "index": stored.result.name}
+    table.attrs = stored.describe("neuron", str(stored.find(component)), {"examples": examples})
     return table

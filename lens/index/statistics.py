@@ -5,10 +5,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...models.errors import InputError
-from .examples import Extremes, RangeSample, Windows, half_octave
+from .examples import Extremes, Peaks, RangeSample, Windows
 from .layout import BINS_PER_SIDE, LOWEST_POWER
 
 _FIRST_BIN = 2 * (127 + LOWEST_POWER) - 1  # as `half_octave` counts; it holds all that is smaller
+
+
+# By a float32's sign, exponent and first fraction bit. Zero counts with the negative numbers.
+_MAGNITUDES = (torch.arange(512) - _FIRST_BIN).clamp(0, BINS_PER_SIDE - 1)
+_BIN_OF_LEADING_BITS = torch.cat([BINS_PER_SIDE + _MAGNITUDES, BINS_PER_SIDE - 1 - _MAGNITUDES])
+_BIN_OF_LEADING_BITS[0] = BINS_PER_SIDE - 1
 
 
 class LayerStatistics:
@@ -17,7 +23,7 @@ class LayerStatistics:
     def __init__(
         self, layer: int, n_neurons: int, top_k: int, histogram_step: int, device: torch.device
     ) -> None:
-        self.layer, self.histogram_step, self.n_tokens = layer, histogram_step, 0
+        self.layer, self.histogram_step, self.n_tokens = layer, histogram_step, torch.tensor(0)
         self.extremes = Extremes(n_neurons, top_k, device)
         self.sample = RangeSample(n_neurons, device)
         self.peaks = torch.full((2 * n_neurons,), -torch.inf, device=device)
@@ -29,26 +35,44 @@ class LayerStatistics:
         """Overwrites the activations at padding, which no real token reads."""
         padding = (~batch.mask).nonzero(as_tuple=True)
         activations[padding] = activations[padding[0], 1]
-        text = activations[:, 1:]
-        peaks = torch.cat([text.amax(dim=1), -text.amin(dim=1)], dim=1).float()
-        if not peaks.sum().isfinite():
+        peaks = Peaks(activations)
+        if not peaks.values.sum().isfinite():
             raise InputError(f"Layer {self.layer} produced an infinite or NaN activation.")
-        self.peaks = torch.maximum(self.peaks, peaks.amax(dim=0))
+        self.peaks = torch.maximum(self.peaks, peaks.values.amax(dim=0))
         self.extremes.offer(activations, peaks, batch)
         self.sample.offer(activations, peaks, batch)
 
         activations[padding] = 0
-        text = text.float()
-        work = text.square()
-        squares = work.sum(dim=1)
-        positive = torch.gt(text, 0, out=work).sum(dim=1)
-        self.sums += torch.stack([text.sum(dim=1), squares, positive]).sum(dim=1).cpu()
+        text = activations[:, 1:].float()
+        scratch = torch.empty_like(text)
+        sums = [
+            text.sum(dim=1),
+            torch.square(text, out=scratch).sum(dim=1),
+            torch.gt(text, 0, out=scratch).sum(dim=1),
+        ]
+        self.sums += torch.stack(sums).sum(dim=1).cpu()
         self.n_tokens += int(batch.mask[:, 1:].sum())
 
         counted = text[(batch.mask & (batch.draws % self.histogram_step == 0))[:, 1:]]
-        bins = (half_octave(counted) - _FIRST_BIN).clamp_(0, BINS_PER_SIDE - 1)
-        bins = torch.where(counted > 0, BINS_PER_SIDE + bins, BINS_PER_SIDE - 1 - bins).long()
+        leading_bits = (counted.view(torch.int32) >> 22).bitwise_and_(0x3FF).flatten()
+        bins = _BIN_OF_LEADING_BITS.to(text.device).index_select(0, leading_bits).view_as(counted)
         self.histogram.scatter_add_(0, bins, self.histogram.new_ones(()).expand_as(bins))
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors themselves, so that writing to them restores a saved state."""
+        state = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        for part, keeper in (("extremes", self.extremes), ("sample", self.sample)):
+            state |= {f"{part}.{name}": value for name, value in keeper.state().items()}
+        return state
+
+    def merge(self, later: "LayerStatistics") -> None:
+        """Become what one pass over this text and then the later one's would have given."""
+        self.extremes.merge(later.extremes)
+        self.sample.merge(later.sample)
+        self.peaks = torch.maximum(self.peaks, later.peaks)
+        self.sums += later.sums
+        self.histogram += later.histogram
+        self.n_tokens += later.n_tokens
 
     def arrays(self) -> dict[str, Tensor]:
         arrays = self.extremes.arrays("extreme") | self.sample.arrays("sample")

@@ -1,8 +1,9 @@
 """A corpus's tokens on disk, written once and then read a part at a time."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +44,20 @@ class CorpusTokens:
         self.ids = np.memmap(token_path, np.int32, "r")
         self.windows = np.memmap(window_path, np.int32, "r").reshape(-1, 2 + 2 * MARGIN)
 
-    def parts(self) -> Iterator[tuple[Int[np.ndarray, "window"], list[list[int]]]]:
+    def share(self, rank: int, n_ranks: int) -> range:
+        """One of `n_ranks` runs of windows with about as many tokens."""
+        edges = [self.n_tokens * each // n_ranks for each in (rank, rank + 1)]
+        return range(*(bisect_right(self.windows[:, 0], edge) for edge in edges))
+
+    def start_of(self, window: int) -> int:
+        return int(self.windows[window - 1, 0]) if window else 0
+
+    def parts(self, windows: range) -> Iterator[tuple[Int[np.ndarray, "window"], list[list[int]]]]:
         """The offsets at which a part's windows start, and their ids."""
-        for first in range(0, len(self.windows), _WINDOWS_PER_PART):
-            ends = self.windows[first : first + _WINDOWS_PER_PART, 0].astype(np.int64)
-            starts = np.concatenate([[self.windows[first - 1, 0] if first else 0], ends[:-1]])
-            yield starts, [self.ids[a:b].tolist() for a, b in zip(starts, ends, strict=True)]
+        for _, numbers in groupby(windows, lambda window: window // _WINDOWS_PER_PART):
+            part = list(numbers)
+            edges = list(map(self.start_of, [*part, part[-1] + 1]))
+            yield np.array(edges[:-1]), [self.ids[a:b].tolist() for a, b in pairwise(edges)]
 
     def save(self, path: Path) -> None:
         columns: dict[str, int | slice] = {

@@ -14,9 +14,10 @@ import torch
 
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range, excerpt
-from ..corpus import Corpus, CorpusReader
+from ..corpus import CorpusReader
 from ..positions import NAMED_POSITIONS, Positions, check_positions, select_positions
 from ..prompts import check_fits
+from ..sources import is_on_hub
 from ..sweep.tree import Branch, Example
 from ..tables import Row, Table, read_rows, source_name
 from .answers import spaced, split_answers
@@ -84,7 +85,7 @@ def read_task(
         read = _generate(model, name, n_rows + DEFAULT_ROWS, seed)
         if len(read) < n_rows:
             raise InputError(f"The task {name} has only {len(read)} rows for this model.")
-    elif isinstance(task, pd.DataFrame) or Path(task).expanduser().exists():
+    elif isinstance(task, pd.DataFrame) or is_on_hub(task) or Path(task).expanduser().exists():
         read = _read_table(task, columns, span, rows)
         n_rows = len(read)
     else:
@@ -118,7 +119,7 @@ def read_task(
 
 def corpus_task(
     model: Decoder,
-    corpus: Corpus,
+    reader: CorpusReader,
     positions: Positions,
     rows: int | None,
     *,
@@ -126,7 +127,6 @@ def corpus_task(
     bos: bool | None = None,
 ) -> Task:
     """Each window is a row, and its score is the loss summed over its tokens."""
-    reader = CorpusReader(corpus)
     windows = (each.ids for each in reader.windows(model, context, bos) if len(each.ids) > 1)
     examples = [
         Example(ids[:-1], [Branch(ids[-1:], -1.0)], n_read=len(ids) - 1)

@@ -53,6 +53,8 @@ def pick_device(device: str | torch.device | None) -> torch.device:
         present = ["mps", "mps:0", *present]
     if torch.cuda.is_available():
         present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count())), *present]
+        if "LOCAL_RANK" in os.environ:  # under torchrun, each process takes a GPU of its own
+            present.insert(0, f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}")
     name = present[0] if device in (None, "auto") else str(device)
     if name not in present:
         raise InputError(f"Device {name!r} is not available. Present: {', '.join(present)}.")

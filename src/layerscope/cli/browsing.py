@@ -13,6 +13,8 @@ from . import options as o
 
 app = typer.Typer()
 
+_MATCHES_SHOWN = 10
+
 
 @app.command()
 def demo(
@@ -55,10 +57,9 @@ def index(
     top_k: Annotated[int, Option(help="Examples kept for each neuron.")] = DEFAULT_TOP_K,
     context: o.Context = None,
     layers: o.Layers = None,
-    documents: Annotated[
-        str, Option(help="A text file's documents are its paragraphs, its lines, or whole files.")
-    ] = "paragraphs",
+    documents: o.Documents = "paragraphs",
     text: o.TextColumn = "text",
+    max_tokens: o.MaxTokens = None,
     batch_size: o.BatchSize = None,
     seed: o.Seed = 0,
     model: o.Model = o.MODEL,
@@ -70,7 +71,7 @@ def index(
     out: o.Out = None,
     json: o.Json = False,
 ) -> None:
-    """Find every neuron's top examples in a corpus."""
+    """Find every neuron's top examples in a corpus. If interrupted, run it again to resume."""
     from .output import Output
 
     output = Output(workspace, out, json)
@@ -82,33 +83,63 @@ def index(
         layers=layers,
         documents=documents,
         text=text,
+        max_tokens=max_tokens,
         bos=bos,
         batch_size=batch_size,
         seed=seed,
         workspace=workspace,
     )
-    output.export(table)
-    output.show(table, rank_by=table["maximum"])
+    if len(table):  # under torchrun, only the first process has the result
+        output.export(table)
+        output.show(table, rank_by=table["maximum"])
 
 
 @app.command()
 def neuron(
     component: Annotated[str, Argument(help="Such as L10N2601.")],
     examples: Annotated[str, Option(help="top, negative, or a sample of its range.")] = "top",
-    index: Annotated[str | None, Option(help="An index's name.", show_default="newest")] = None,
+    index: o.Index = None,
     model: o.Model = o.MODEL,
     revision: o.Revision = None,
     workspace: o.Workspace = o.WORKSPACE,
     out: o.Out = None,
     json: o.Json = False,
 ) -> None:
-    """Show one neuron's examples, and the tokens that it promotes, from the index."""
-    from .output import Output, print_table
+    """Show what one neuron fires on and promotes, and the neurons most like it, from the index."""
+    from .output import Output, print_histogram, print_table
 
     output, name = Output(workspace, out, json), model_name(model, revision)
     table = ls.neuron(name, component, examples=examples, index=index, workspace=workspace)
     output.deliver(table)
     if not json:
-        stored = ls.open_index(name, index=table.attrs["options"]["index"], workspace=workspace)
+        chosen = {"index": table.attrs["options"]["index"], "workspace": workspace}
+        stored = ls.open_index(name, **chosen)
+        print("\nIts activations:")
+        print_table(stored.statistics[stored.statistics["component"] == table.attrs["data"]])
+        print_histogram(stored.histogram(component))
         print("\nIts value, under the raw projection:")
         print_table(stored.value_tokens(component).head(10))
+        print("\nThe neurons most like it:")
+        print_table(ls.similar(name, component, top=5, **chosen))
+
+
+@app.command()
+def search(
+    query: Annotated[str, Argument(help="A token or a word, such as coffee.")],
+    exact: Annotated[bool, Option("--exact", help="Heed letter case and spaces.")] = False,
+    index: o.Index = None,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """List the neurons that fire on a token, and those that promote or suppress it."""
+    from .output import Output
+
+    output, name = Output(workspace, out, json), model_name(model, revision)
+    table = ls.search(name, query, exact=exact, index=index, workspace=workspace)
+    output.store(table)
+    for _, rows in [] if json else table.groupby("relation", sort=False):
+        output.show(rows.head(_MATCHES_SHOWN).assign(found=len(rows)))
+        print()

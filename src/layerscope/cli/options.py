@@ -43,6 +43,17 @@ Json = Annotated[bool, Option("--json", help="Print all rows as JSON.", rich_hel
 Seed = Annotated[int, Option(help="For every random choice.")]
 Layers = Annotated[str | None, Option(help="Such as 8-11 or 0,3.", show_default="all")]
 TextColumn = Annotated[str, Option(help="A table's column of text.")]
+Documents = Annotated[
+    str, Option(help="A text file's documents are its paragraphs, its lines, or whole files.")
+]
+MaxTokens = Annotated[
+    int | None, Option(help="Read only this much of the corpus.", show_default="all")
+]
+Index = Annotated[str | None, Option(help="An index's name.", show_default="newest")]
+Untrained = Annotated[
+    bool,
+    Option("--untrained", help="Use random weights, as a control.", rich_help_panel=_MODEL),
+]
 BatchSize = Annotated[int | None, Option(help="Texts at once.", show_default="what fits")]
 Context = Annotated[
     int | None, Option(help="Tokens in a window of a corpus, with the BOS.", show_default="128")

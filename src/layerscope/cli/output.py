@@ -1,10 +1,14 @@
 """What a command does with its table: save it, write it, and print it."""
 
 import logging
+import math
+import shutil
 import sys
+import textwrap
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pandas as pd
 from rich.console import Console
@@ -19,11 +23,21 @@ log = logging.getLogger(__name__)
 
 Strength: TypeAlias = "pd.Series[float] | None"
 _ROWS_SHOWN, _CONTEXT_SHOWN = 25, 60
-_QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "piece")
+_QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "piece", "predicted")
 # These stand once above the table where all of its rows agree.
 _HEADINGS = (
     *("mode", "positions", "metric", "baseline", "direction", "clean", "corrupted", "to", "total"),
-    *("majority", "n_train", "n_test", "screened", "estimate_correlation"),
+    *(
+        "majority",
+        "n_train",
+        "n_test",
+        "screened",
+        "estimate_correlation",
+        "relation",
+        "found",
+        "projection",
+        "predicted",
+    ),
 )
 
 
@@ -86,7 +100,9 @@ def print_table(table: pd.DataFrame) -> None:
         heading = "  ".join(f"{name}: {_cell(name, table[name].iloc[0])}" for name in shared)
         console.print(Text(heading, style="bold"))
     lists = [
-        name for name in table if len(table) and pd.api.types.is_list_like(table[name].iloc[0])
+        name
+        for name in table
+        if len(table) and name != "promotes" and pd.api.types.is_list_like(table[name].iloc[0])
     ]
     table = table.drop(columns=[*shared, *lists, "strip_position"], errors="ignore")
     printed = Table(box=None, pad_edge=False)
@@ -103,11 +119,33 @@ def print_table(table: pd.DataFrame) -> None:
     console.print(printed)
 
 
+def print_findings(findings: Iterable[Mapping[Any, Any]]) -> None:
+    width = shutil.get_terminal_size().columns - 1
+    for each in findings:
+        print(f"\n{each['verdict'].upper()}: {visible(each['claim'])}")
+        print(textwrap.indent(textwrap.fill(visible(each["evidence"]), width - 2), "  "))
+
+
+def print_histogram(histogram: pd.DataFrame) -> None:
+    """Bars on a log scale, since a neuron's rare high values are the ones that matter."""
+    filled = histogram[histogram["share"] > 0]
+    # Bins near zero are many and narrow, so they are pooled on each side.
+    near = float(filled[["low", "high"]].abs().min(axis="columns").max()) / 32
+    pools = filled["low"].mask(filled["low"].between(-near, 0, "left"), -near)
+    pools = pools.mask(pools.between(0, near, "left"), 0)
+    bins = filled.groupby(pools).agg({"low": "min", "high": "max", "share": "sum"})
+    for low, high, share in bins.itertuples(index=False):
+        bar = "#" * max(1, round(6 * (5 + math.log10(share))))
+        print(f"{low:>9.3g} to {high:<9.3g}{share:>8.2%} {bar}")
+
+
 def _cell(column: str, value: object) -> str:
     if isinstance(value, float):
         return f"{value:.2e}" if 0 < abs(value) < 5e-4 else f"{value:.4f}"
     if isinstance(value, int) and abs(value) >= 1_000_000:
         return f"{value:,}"
+    if isinstance(value, list):
+        return " ".join(map(quoted, value))
     text = str(value)
     if column == "context" and len(text) > _CONTEXT_SHOWN:
         text = "…" + text[-_CONTEXT_SHOWN:]

@@ -1,0 +1,99 @@
+"""The pass over a corpus, with checkpoints from which it resumes."""
+
+import logging
+import math
+import os
+import time
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ...models.call import Activations
+from ...models.decoder import Decoder
+from ...models.errors import InputError
+from ...models.sites import Site
+from ..batching import batches, watch
+from ..progress import progress
+from .examples import Windows
+from .statistics import LayerStatistics
+from .tokens import CorpusTokens
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_CHECKPOINTS = 20.0
+_LARGEST_SHARE_SPENT_SAVING = 0.02
+_HISTOGRAM_TOKENS, _LARGEST_HISTOGRAM_STEP = 4096, 16
+
+
+class Scan:
+    """The checkpoint's name must stand for the weights, the tokens and the options."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        tokens: CorpusTokens,
+        layers: list[int],
+        top_k: int,
+        seed: int,
+        checkpoint: Path,
+        scratch: Path,
+    ) -> None:
+        self.model, self.tokens, self.seed = model, tokens, seed
+        self.checkpoint, self._draft = checkpoint, scratch / "checkpoint"
+        step = min(max(1, tokens.n_tokens // _HISTOGRAM_TOKENS), _LARGEST_HISTOGRAM_STEP)
+        sizes = {layer: math.prod(model.config.neuron_shape(layer)) for layer in layers}
+        self.statistics = {
+            layer: LayerStatistics(layer, size, top_k, step, model.device)
+            for layer, size in sizes.items()
+        }
+
+    def read(self, share: range, batch_size: int | None) -> None:
+        model, tokens, n_done = self.model, self.tokens, self._resume()
+        if n_done:
+            log.info("Resuming after %d of %d windows", n_done, len(share))
+        left, sites = share[n_done:], [Site("neurons", layer) for layer in self.statistics]
+
+        def update(site: Site, activations: Activations) -> None:
+            self.statistics[site.layer].update(activations.flatten(2), windows)
+
+        due = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
+        n_tokens = tokens.start_of(left.stop) - tokens.start_of(left.start)
+        with progress("Indexing", n_tokens) as advance:
+            for starts, sequences in tokens.parts(left):
+                for batch in batches(model, sequences, batch_size):
+                    batch_starts = torch.from_numpy(starts[batch.rows]).to(model.device)
+                    windows = Windows.of(batch.ids, batch.mask, batch_starts, self.seed)
+                    watch(model, batch, sites, update)
+                    advance(int(batch.mask.sum()))
+                    n_done += len(batch.rows)
+                    if (now := time.monotonic()) >= due:
+                        self._save(n_done)
+                        pause = (time.monotonic() - now) / _LARGEST_SHARE_SPENT_SAVING
+                        due = now + max(SECONDS_BETWEEN_CHECKPOINTS, pause)
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            f"{layer}.{name}": tensor
+            for layer, statistics in self.statistics.items()
+            for name, tensor in statistics.state().items()
+        }
+
+    def _save(self, n_done: int) -> None:
+        save_file(self._state(), self._draft, {"windows": str(n_done)})
+        with self._draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        self._draft.replace(self.checkpoint)
+
+    def _resume(self) -> int:
+        if not self.checkpoint.exists():
+            return 0
+        try:
+            with safe_open(self.checkpoint, "pt", backend="pread") as stored:
+                for name, tensor in self._state().items():
+                    tensor.copy_(stored.get_tensor(name))
+                return int(stored.metadata()["windows"])
+        except SafetensorError as error:
+            raise InputError(f"{self.checkpoint} is damaged. Delete it to start over.") from error

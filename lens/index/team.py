@@ -1,0 +1,65 @@
+"""The processes that `torchrun` started. Only tensors pass between them: nothing is pickled."""
+
+import atexit
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+from ...models.errors import InputError
+from .statistics import LayerStatistics
+
+# A fast process waits for the slowest one's whole share. One that dies closes its connections.
+_PATIENCE = timedelta(days=14)
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    group: "distributed.ProcessGroup | None" = None
+
+    def check_same(self, key: bytes) -> None:
+        if self.size > 1:
+            own = torch.tensor(list(key))
+            everyone = [own.clone() for _ in range(self.size)]
+            distributed.all_gather(everyone, own, self.group)
+            if any(not other.equal(own) for other in everyone):
+                raise InputError("The processes differ in their weights, corpus or options.")
+
+    def merge(self, statistics: LayerStatistics) -> None:
+        """The first process takes in the others' statistics, in the order of their shares."""
+        if self.rank:
+            for tensor in statistics.state().values():
+                distributed.send(tensor.cpu(), 0, self.group)
+            return
+        for rank in range(1, self.size):
+            later = copy.deepcopy(statistics)
+            for tensor in later.state().values():
+                received = tensor.cpu()
+                distributed.recv(received, rank, self.group)
+                tensor.copy_(received)
+            statistics.merge(later)
+
+    def wait(self) -> None:
+        if self.size > 1:
+            distributed.barrier(self.group)
+
+
+@contextmanager
+def joined_team() -> Iterator[Team]:
+    """Gloo serves GPUs too: the statistics cross once, at the end."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Team()
+        return
+    # The default group stays, since making it twice in one process can hang.
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        atexit.register(distributed.destroy_process_group)
+    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    yield Team(distributed.get_rank(), distributed.get_world_size(), group)
