@@ -3,13 +3,14 @@ import argparse
 import torch
 import transformers
 
-from . import running, sweeps
+from . import indexing, running, sweeps
 
 JOBS = {
     job.__name__: job
     for job in (
         *(running.generation, running.startup),
         *(sweeps.heads, sweeps.neurons, sweeps.ragged, sweeps.llama, sweeps.top),
+        indexing.index,
         running.loading,
     )
 }

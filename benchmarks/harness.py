@@ -1,13 +1,21 @@
 """Timing, checking that results agree, and printing rows of a Markdown table."""
 
+import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 
+from layerscope.models.layers import linear
+from layerscope.probes.labelled import SAMPLES
+
 GPT2 = "openai-community/gpt2"
+# The public data of the docs' figures, if this names a folder that holds it.
+DATA = Path(folder) if (folder := os.environ.get("LAYERSCOPE_DATA")) else None
+CORPUS = DATA / "wikitext_raw/wiki.valid.raw" if DATA else SAMPLES / "corpus"
 
 
 def timed(work: Callable[[], object], repeats: int = 1) -> tuple[float, object]:
@@ -18,6 +26,13 @@ def timed(work: Callable[[], object], repeats: int = 1) -> tuple[float, object]:
         result = work()
         seconds.append(time.perf_counter() - started)
     return min(seconds), result
+
+
+def matmul_rate(dtype: torch.dtype = torch.float32) -> float:
+    """Operations a second in a large product, through the faster of PyTorch's two libraries."""
+    a, b = torch.randn(2, 2048, 2048, dtype=dtype)
+    seconds = [timed(partial(f, a, b), repeats=8)[0] for f in (torch.mm, linear)]
+    return 2 * 2048**3 / min(seconds)
 
 
 def check_agreement(peer: str, theirs: object, ours: object, tolerance: float = 2e-3) -> None:

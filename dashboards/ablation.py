@@ -5,7 +5,7 @@ import pandas as pd
 import streamlit as st
 
 from ..lens.components import Component
-from . import markup
+from ..lens.display import NEGATIVE, POSITIVE
 from .widgets import View, data_name, message, table_with_download
 
 _BARS = 25
@@ -41,7 +41,7 @@ def show(view: View) -> None:
 
 def _colour(effects: pd.DataFrame) -> alt.Color:
     reach = float(effects["effect"].abs().max()) or 1.0
-    colours = [markup.NEGATIVE, "#88888814", markup.POSITIVE]
+    colours = [NEGATIVE, "#88888814", POSITIVE]
     return alt.Color(
         "effect:Q", scale=alt.Scale(domain=[-reach, 0, reach], range=colours, interpolate="rgb")
     )
@@ -79,5 +79,5 @@ def _curve(points: pd.DataFrame) -> alt.LayerChart:
     random = counts.mark_errorbar(color="gray", ticks=True).encode(
         y=alt.Y("random_min:Q", title="effect (grey: range of random sets)"), y2="random_max:Q"
     )
-    chosen = counts.mark_line(point=True, color=markup.NEGATIVE).encode(y="effect:Q")
+    chosen = counts.mark_line(point=True, color=NEGATIVE).encode(y="effect:Q")
     return alt.LayerChart(layer=[random, chosen], height=380)

@@ -5,10 +5,8 @@ from html import escape
 
 import pandas as pd
 
-from ..lens.display import visible
+from ..lens.display import NEGATIVE, POSITIVE, visible
 
-# Orange and blue stay apart for colour-blind readers, and tint both light and dark backgrounds.
-POSITIVE, NEGATIVE = "#e8710a", "#2f7ed8"
 STYLE = """<style>
 .ls-token { white-space: pre; display: inline-block; border-radius: 2px; }
 .ls-peak { outline: 1.5px solid currentColor; font-weight: 600; }

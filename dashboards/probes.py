@@ -3,7 +3,7 @@
 import altair as alt
 import streamlit as st
 
-from . import markup
+from ..lens.display import NEGATIVE
 from .widgets import View, data_name, message, table_with_download
 
 
@@ -21,10 +21,10 @@ def show(view: View) -> None:
     )
     percent = alt.Axis(format="%", title="accuracy")
     layers = alt.Chart(table).encode(x=alt.X("layer:O", sort=None, axis=alt.Axis(labelAngle=0)))
-    band = layers.mark_area(opacity=0.2, color=markup.NEGATIVE).encode(
+    band = layers.mark_area(opacity=0.2, color=NEGATIVE).encode(
         y=alt.Y("low:Q", axis=percent, scale=alt.Scale(zero=False)), y2="high:Q"
     )
-    line = layers.mark_line(point=True, color=markup.NEGATIVE).encode(
+    line = layers.mark_line(point=True, color=NEGATIVE).encode(
         y="accuracy:Q", tooltip=["layer:O", alt.Tooltip("accuracy:Q", format=".1%")]
     )
     majority = layers.mark_line(strokeDash=[5, 5], color="gray").encode(y="majority:Q")

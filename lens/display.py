@@ -2,6 +2,9 @@
 
 import unicodedata
 
+# Orange and blue stay apart for colour-blind readers, and tint both light and dark backgrounds.
+POSITIVE, NEGATIVE = "#e8710a", "#2f7ed8"
+
 # Controls, line separators, and the invisible marks that reorder or hide text.
 _UNSEEN = ("Cc", "Cf", "Cs", "Zl", "Zp")
 

@@ -1,11 +1,63 @@
 """95% intervals."""
 
 import math
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 Values = Float[np.ndarray, "*item"]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The difference of two independent estimates (Newcombe's method)."""
+        value = self.value - other.value
+        below = math.hypot(self.value - self.low, other.high - other.value)
+        above = math.hypot(self.high - self.value, other.value - other.low)
+        return Estimate(value, value - below, value + above)
+
+    def negated(self) -> "Estimate":
+        return Estimate(-self.value, -self.high, -self.low)
+
+    def text(self, spec: str = ".3f") -> str:
+        if math.isnan(self.value):
+            return "not measured"
+        if math.isnan(self.low) or self.low == self.high:
+            return f"{self.value:{spec}}"
+        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+
+
+def mean_of(values: ArrayLike, units: ArrayLike | None = None) -> Estimate:
+    """The mean of cases, of which those with the same unit need not be independent."""
+    values = np.asarray(values)
+    if not len(values):
+        return UNKNOWN
+    clusters = np.arange(len(values))
+    if units is not None:
+        clusters = np.unique(np.asarray(units), return_inverse=True)[1]
+    sums, counts = np.bincount(clusters, values.astype(float)), np.bincount(clusters) * 1.0
+    if values.dtype == bool:
+        return Estimate(*_share_interval(sums, counts))
+    return Estimate(*map(float, ratio_interval(sums, counts)))
+
+
+def median_of(values: ArrayLike) -> Estimate:
+    """The bounds are order statistics, so they assume no distribution."""
+    values = np.asarray(values, float)
+    if not len(values):
+        return UNKNOWN
+    reach = min(0.5, 0.98 / math.sqrt(len(values)))
+    return Estimate(*map(float, np.quantile(values, [0.5, 0.5 - reach, 0.5 + reach])))
 
 
 def ratio_interval(
@@ -25,7 +77,7 @@ def ratio_interval(
     return ratio, np.asarray(ratio - margin), np.asarray(ratio + margin)
 
 
-def share_interval(
+def _share_interval(
     hits: Float[np.ndarray, "unit"], counts: Float[np.ndarray, "unit"]
 ) -> tuple[float, float, float]:
     """A share of cases that come in clusters, such as words in documents, with its bounds.
@@ -40,6 +92,7 @@ def share_interval(
     return share, max(0.0, float(low)), min(1.0, float(high))
 
 
+@cache
 def _student_quantile(freedom: int) -> float:
     """With t = sqrt(freedom) tan(angle), the angle's density is a power of its cosine."""
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)

@@ -4,7 +4,7 @@ import pandas as pd
 import torch
 
 from ..models.decoder import Decoder
-from ..models.errors import InputError, check_range
+from ..models.errors import check_range
 from .edits import Edit
 from .prompts import Prompts
 from .recording import run
@@ -28,10 +28,7 @@ def logit_lens(
     """
     check_range("top_k", top_k, 1, model.config.vocab_size)
     result = run(model, prompt, record="resid_post", edits=edits or (), bos=bos)
-    n_prompts, length = result.ids.shape
-    if n_prompts > 1:
-        raise InputError(f"The lens reads one prompt, not {n_prompts}.")
-    check_range("The position", position, -length, length - 1)
+    result.only_position(position)
     residuals = torch.stack([record[0, position] for record in result.records.values()])
     probabilities = model.unembed(residuals).float().softmax(dim=-1).cpu()
     top, ids = probabilities.topk(top_k)

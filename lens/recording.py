@@ -12,7 +12,7 @@ from torch import Tensor
 from ..models.call import Activations
 from ..models.config import Config
 from ..models.decoder import Decoder, Residual
-from ..models.errors import InputError
+from ..models.errors import InputError, check_range
 from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from .components import Layers, find_layers
 from .edits import Edit, Editor
@@ -110,6 +110,14 @@ class Run(Records):
                 for residual, target in zip(residuals, targets, strict=True)
             ]
             return torch.cat(losses).mean()
+
+    def only_position(self, position: int) -> int:
+        """Check that this is a run of one prompt, which has the position. Count it from 0."""
+        n_prompts, length = self.ids.shape
+        if n_prompts > 1:
+            raise InputError(f"This reads one prompt, not {n_prompts}.")
+        check_range("The position", position, -length, length - 1)
+        return position % length
 
     def _finish(self) -> Residual:
         if self.model.weight_versions() != self._weights:

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from ..lens.components import Layers
-from ..lens.intervals import share_interval
+from ..lens.intervals import mean_of
 from ..lens.progress import progress
 from ..lens.recording import choose_sites
 from ..lens.tables import Table
@@ -83,7 +83,7 @@ def probe(
             fitter = LogisticFitter(values[train], targets[train], len(numbers))
             fitted = fitter.fit(fitter.choose_c(torch.tensor(validation, device=model.device)))
             hits = (fitted.logits(values[scored]).argmax(dim=1) == targets[scored]).cpu().numpy()
-            interval = share_interval(np.bincount(clusters, hits), np.bincount(clusters) * 1.0)
+            interval = mean_of(hits, clusters)
             rows.append(("embed" if site.name == "embed" else str(site.layer), *interval, fitted.c))
             del values, fitter
             advance(1)

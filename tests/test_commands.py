@@ -34,6 +34,7 @@ def files(in_empty_folder):
         (["ablate", "L0H1", "l1mlp", "--together", "--task", "task.csv"], "effect curve", 1),
         (["probe", "sentiment"], "layer accuracy majority", 4),
         (["index", "corpus.txt"], "component firing_rate", 384),
+        (["memory", "--prompt", "The cat"], "component dominance promotes", 30),
     ],
 )
 def test_a_table_is_printed_saved_and_written(command, arguments, columns, n_rows):

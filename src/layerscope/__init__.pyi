@@ -15,11 +15,14 @@ from .lens.head_scores import heads as heads
 from .lens.index.building import index as index
 from .lens.index.reading import neuron as neuron
 from .lens.index.reading import open_index as open_index
+from .lens.index.searching import search as search
+from .lens.index.searching import similar as similar
 from .lens.logit_lens import logit_lens as logit_lens
 from .lens.patching import patch as patch
 from .lens.recording import Run as Run
 from .lens.recording import run as run
 from .lens.steering import generate as generate
+from .lens.sub_updates import sub_updates as sub_updates
 from .lens.tracing import trace as trace
 from .lens.weights import key_vector as key_vector
 from .lens.weights import ov_matrix as ov_matrix
@@ -34,4 +37,5 @@ from .models.config import Rotary as Rotary
 from .models.decoder import Decoder as Decoder
 from .models.errors import InputError as InputError
 from .probes.collecting import collect as collect
+from .probes.memory.study import memory as memory
 from .probes.probing import probe as probe

@@ -1,0 +1,125 @@
+"""The kinds of chart that reports and pages share, in one visual language."""
+
+from collections.abc import Sequence
+
+import altair as alt
+import pandas as pd
+
+from .display import NEGATIVE, POSITIVE
+
+Chart = alt.Chart | alt.LayerChart
+
+# After blue and orange come colours of Okabe and Ito's set, for colour-blind readers.
+SERIES = [NEGATIVE, POSITIVE, "#009e73", "#cc79a7", "#56b4e9", "#b8a000", "#8c6bb1", "#a0522d"]
+GREY, _FAINT = "#888888", "#88888814"
+PICK = "pick"  # the name of the selection that a click makes
+
+
+def lines(
+    points: pd.DataFrame,
+    y: str,
+    *,
+    x: str = "layer",
+    spec: str = ".2f",
+    from_zero: bool = True,
+    height: int = 260,
+) -> alt.LayerChart:
+    """`points` has `x`, `series`, `value`, `low` and `high`. A `control` series is dashed."""
+    points = points.reindex(columns=[x, "series", "value", "low", "high", "control"])
+    points["control"] = points["control"].eq(True)
+    names = list(dict.fromkeys(points["series"]))
+    controls = set(points["series"][points["control"]])
+    colours = [SERIES[n % len(SERIES)] for n in range(len(names))]
+    if len(controls) == 1:
+        colours = [GREY if n in controls else c for n, c in zip(names, colours, strict=True)]
+    legend = alt.Legend(orient="top", title=None, labelLimit=320, columns=3, symbolOpacity=1)
+    base = alt.Chart(points).encode(
+        x=alt.X(f"{x}:O", sort=list(dict.fromkeys(points[x])), axis=_level_axis()),
+        color=alt.Color("series:N", scale=alt.Scale(domain=names, range=colours), legend=legend),
+    )
+    axis = {"title": y, "axis": alt.Axis(format=spec), "scale": alt.Scale(zero=from_zero)}
+    dashes = alt.Scale(domain=[False, True], range=[[1, 0], [5, 4]])
+    tooltip = [x, "series", *_numbers(["value", "low", "high"], spec)]
+    layers = [
+        base.mark_area(opacity=0.15).encode(y=alt.Y("low:Q", **axis), y2="high:Q"),  # type: ignore[arg-type]
+        base.mark_line().encode(
+            y="value:Q", strokeDash=alt.StrokeDash("control:N", scale=dashes, legend=None)
+        ),
+        base.mark_point(filled=True, size=45, opacity=1, cursor="pointer")
+        .encode(y="value:Q", tooltip=tooltip)
+        .add_params(alt.selection_point(PICK, fields=[x])),
+    ]
+    return alt.LayerChart(layer=layers, height=height)
+
+
+def grid(
+    cells: pd.DataFrame,
+    x: str,
+    y: str,
+    value: str,
+    *,
+    pick: str | None = None,
+    signed: bool = True,
+    spec: str = ".3f",
+    height: int | None = None,
+) -> alt.Chart:
+    """A heat map whose axes keep the order of the rows. A click picks the column `pick`."""
+    numbers = [name for name in (value, "low", "high") if name in cells]
+    labels = list(dict.fromkeys(filter(None, (pick, x, y))))
+    colour = (
+        _diverging(cells[value])
+        if signed
+        else alt.Scale(range=[_FAINT, NEGATIVE], interpolate="rgb")
+    )
+    rows = list(dict.fromkeys(cells[y]))
+    chart: alt.Chart = (
+        alt.Chart(cells[labels + numbers], height=height or min(110 + 26 * len(rows), 720))
+        .mark_rect(cursor="pointer" if pick else "default", stroke="#8883", strokeWidth=0.5)
+        .encode(
+            x=alt.X(f"{x}:O", sort=list(dict.fromkeys(cells[x])), axis=_axis_for(cells[x])),
+            y=alt.Y(f"{y}:O", sort=rows, axis=alt.Axis(labelLimit=200)),
+            color=alt.Color(f"{value}:Q", scale=colour, legend=alt.Legend(format=spec)),
+            tooltip=[*labels, *_numbers(numbers, spec)],
+        )
+    )
+    return chart.add_params(alt.selection_point(PICK, fields=[pick])) if pick else chart
+
+
+def bars(
+    rows: pd.DataFrame, label: str, value: str, *, title: str = "", spec: str = ".3f"
+) -> alt.LayerChart:
+    """One bar for each row, with the interval from `low` to `high` where there is one."""
+    rows = rows.reindex(columns=[label, value, "low", "high"])
+    base = alt.Chart(rows).encode(
+        y=alt.Y(f"{label}:N", sort=None, title=None, axis=alt.Axis(labelLimit=300)),
+        tooltip=[label, *_numbers([value, "low", "high"], spec)],
+    )
+    colour = alt.when(alt.datum[value] > 0).then(alt.value(POSITIVE)).otherwise(alt.value(NEGATIVE))
+    filled = base.mark_bar(opacity=0.85).encode(
+        x=alt.X(f"{value}:Q", title=title or value, axis=alt.Axis(format=spec)), color=colour
+    )
+    layers = [
+        filled.add_params(alt.selection_point(PICK, fields=[label])),
+        base.mark_rule(color=GREY, strokeWidth=2).encode(x="low:Q", x2="high:Q"),
+    ]
+    return alt.LayerChart(layer=layers, height=70 + 24 * len(rows))
+
+
+def _diverging(values: "pd.Series[float]") -> alt.Scale:
+    reach = float(values.abs().max()) or 1.0
+    return alt.Scale(
+        domain=[-reach, 0, reach], range=[NEGATIVE, _FAINT, POSITIVE], interpolate="rgb"
+    )
+
+
+def _level_axis() -> alt.Axis:
+    return alt.Axis(labelAngle=0, labelOverlap=True)
+
+
+def _axis_for(labels: "pd.Series[str]") -> alt.Axis:
+    is_short = labels.astype(str).str.len().max() <= 5
+    return _level_axis() if is_short else alt.Axis(labelAngle=-45, labelOverlap=False)
+
+
+def _numbers(columns: Sequence[str], spec: str) -> list[alt.Tooltip]:
+    return [alt.Tooltip(f"{column}:Q", format=spec) for column in columns]

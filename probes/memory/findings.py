@@ -1,0 +1,139 @@
+"""What held and what did not. Each bar is the smallest effect that would bear a claim out."""
+
+from functools import partial
+
+import pandas as pd
+
+from ...lens.intervals import Estimate
+from ..verdicts import Finding, above
+from .measures import ALL, LOWER, UPPER, pooled
+from .values import N_DECILES
+
+KEYS, VALUES, RISE, CAUSAL, ONE_PATTERN, REFINES = (
+    "Keys detect patterns.",
+    "In the upper layers, values promote the token that follows their trigger.",
+    "Agreement rises with depth.",
+    "A memory that fires helps to predict the true next token.",
+    "A neuron is one pattern.",
+    "The residual stream refines the prediction from layer to layer.",
+)
+
+
+def findings(table: pd.DataFrame) -> list[Finding]:
+    get = partial(pooled, table)
+
+    def judged(claim: str, margin: Estimate, bar: float, spec: str, what: str) -> Finding:
+        evidence = f"{what}: {margin.text(spec)}, where the bar is {bar:{spec}}."
+        return Finding(claim, above(margin, bar), evidence)
+
+    def beats_null(
+        claim: str, measure: str, group: str, bar: float, spec: str, what: str, null: str
+    ) -> Finding:
+        value, chance = (get(measure, group, part).value for part in ("value", "null"))
+        what = f"{what} is {value:{spec}}, against {chance:{spec}} for {null}. The difference"
+        return judged(claim, get(measure, group, "gain"), bar, spec, what)
+
+    def trend(
+        claim: str, measure: str, high: str, low: str, bar: float, spec: str, what: str
+    ) -> Finding:
+        first, second = get(measure, high), get(measure, low)
+        what = (
+            f"{what} is {first.value:{spec}} in the {high} and {second.value:{spec}} in the {low}. "
+            "The difference"
+        )
+        return judged(claim, first.minus(second), bar, spec, what)
+
+    pairs, agreeing = (
+        "The share of trigger pairs with",
+        "Agreement with the top trigger's next token",
+    )
+    promotion = get("saturation_mean").minus(get("elimination_mean").negated())
+    return [
+        beats_null(
+            KEYS,
+            "same_token_or_topic",
+            ALL,
+            0.05,
+            ".1%",
+            f"{pairs} one last token or one topic",
+            "shuffled triggers",
+        ),
+        trend(
+            "Lower layers' patterns are shallower.",
+            "same_last_token",
+            LOWER,
+            UPPER,
+            0.05,
+            ".1%",
+            f"{pairs} one last token",
+        ),
+        trend(
+            "Upper layers' patterns are more often topics.",
+            "same_topic_only",
+            UPPER,
+            LOWER,
+            0.02,
+            ".1%",
+            f"{pairs} only a topic in common, by our automatic stand-in for human labels,",
+        ),
+        judged(
+            "A trigger's last token matters more than its first.",
+            get("last_minus_first").negated(),
+            0.1,
+            ".0%",
+            "The further share of the activation that is lost with the last token",
+        ),
+        beats_null(VALUES, "agreement", UPPER, 0.005, ".2%", agreeing, "shuffled pairs"),
+        trend(RISE, "agreement", UPPER, LOWER, 0.005, ".2%", "Agreement"),
+        trend(
+            "Confident values agree more often.",
+            "agreement_by_confidence",
+            f"decile {N_DECILES}",
+            "decile 1",
+            0.005,
+            ".2%",
+            "Agreement",
+        ),
+        judged(
+            "A layer's output is a composition, and seldom one memory's prediction.",
+            get("zero_agreement"),
+            0.5,
+            ".0%",
+            "The share of prefixes where no active memory has the FFN's top token",
+        ),
+        trend(
+            REFINES,
+            "refinement",
+            UPPER,
+            LOWER,
+            0.1,
+            ".0%",
+            "The share of residuals that already have the final prediction",
+        ),
+        judged(
+            "Sub-updates work by promoting tokens, more than by eliminating them.",
+            promotion,
+            0.0,
+            ".3f",
+            "What a dominant sub-update adds to a saturating token's logit, less "
+            "what it takes from an eliminated one's",
+        ),
+        beats_null(
+            CAUSAL,
+            "ablation_drop",
+            ALL,
+            0.005,
+            ".4f",
+            "The log-probability lost by ablating it",
+            "a neuron matched on layer and size of update",
+        ),
+        judged(
+            ONE_PATTERN,
+            get("middle_on_triggers"),
+            0.5,
+            ".0%",
+            f"Chance is {get('middle_on_triggers', ALL, 'null').value:.0%} and the top of the "
+            f"range has {get('top_on_triggers').value:.0%}. The share of mid-range firings that "
+            "fall on a top trigger's token",
+        ),
+    ]

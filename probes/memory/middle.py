@@ -1,0 +1,74 @@
+"""Is a neuron one pattern: do its top triggers predict where it fires in mid-range?"""
+
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from ...lens.index.survey import Survey
+from ...models.decoder import Decoder
+from .keys import sample_keys
+from .measures import Measures
+
+MIDDLE = (0.25, 0.75)  # of the neuron's highest activation in the index
+_KEYS = 200
+
+
+class MiddleRange:
+    def __init__(self, model: Decoder, survey: Survey, random: np.random.Generator) -> None:
+        self.model, self.survey = model, survey
+        self.keys = {n: sample_keys(survey, n, _KEYS, random) for n in survey.index.layers}
+        self.levels: dict[int, list[Tensor]] = defaultdict(list)
+        self.tokens: dict[int, list[Tensor]] = defaultdict(list)
+
+    def watch(
+        self, layer: int, neurons: Float[Tensor, "token neuron"], ids: Int[Tensor, "token"]
+    ) -> None:
+        survey, keys = self.survey, self.keys[layer]
+        columns = keys - survey.neurons["layer"].searchsorted(layer)
+        peaks = torch.from_numpy(survey.own_side(survey.activations)[keys, 0])
+        self.levels[layer].append(neurons[:, columns.tolist()].float().cpu() / peaks)
+        self.tokens[layer].append(ids.cpu())
+
+    def measure(self, measures: Measures) -> None:
+        cases, triggers = [], self.survey.own_side(self.survey.tokens)
+        embedding = F.normalize(
+            self.model.embedding.float().cpu() - self.model.embedding.float().mean(dim=0).cpu()
+        )
+        for layer, keys in self.keys.items():
+            tokens, which = torch.cat(self.tokens[layer]).unique(return_inverse=True)
+            vectors = embedding[tokens]
+            for key, levels in zip(keys, torch.cat(self.levels[layer]).T, strict=True):
+                own = torch.from_numpy(np.unique(triggers[key][triggers[key] >= 0])).long()
+                is_trigger = torch.isin(tokens, own)[which].float()
+                nearness = (embedding[own] @ vectors.T).amax(dim=0)[which]
+                low, top = levels < MIDDLE[0], levels >= MIDDLE[1]
+                shares = [float(is_trigger[part].mean()) for part in (~low & ~top, top)]
+                chance = float(is_trigger.mean())
+                cases.append(
+                    [layer, *shares, chance, chance, _auc(nearness, ~low & ~top, low), 0.5]
+                )
+        names = ["middle_on_triggers", "top_on_triggers"]
+        columns = [
+            "layer",
+            *names,
+            *(f"{name}_null" for name in names),
+            "middle_auc",
+            "middle_auc_null",
+        ]
+        for name in (*names, "middle_auc"):
+            measures.add(name, pd.DataFrame(cases, columns=columns))
+
+
+def _auc(
+    scores: Float[Tensor, "token"], high: Bool[Tensor, "token"], low: Bool[Tensor, "token"]
+) -> float:
+    """The chance that a `high` token scores above a `low` one, with ties counted as half."""
+    others = np.sort(scores[low].numpy())
+    below = sum(others.searchsorted(scores[high].numpy(), side).sum() for side in ("left", "right"))
+    n_pairs = len(others) * int(high.sum())
+    return float(below / (2 * n_pairs)) if n_pairs else np.nan

@@ -1,0 +1,121 @@
+"""`memory`: every test of the key-value memory claim, with a report of what held."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ...lens.components import Layers
+from ...lens.corpus import Corpus, CorpusReader
+from ...lens.defaults import DEFAULT_WORKSPACE
+from ...lens.index import building
+from ...lens.index.reading import open_index
+from ...lens.index.survey import Survey
+from ...lens.workspace import Location, Workspace, describe
+from ...models.decoder import Decoder
+from ...models.errors import InputError, check_range
+from .. import report
+from ..labelled import SAMPLES
+from .figures import FIGURES
+from .findings import findings
+from .held_out import choose_windows, measure_held_out
+from .keys import measure_patterns, measure_removal
+from .measures import Measures
+from .values import measure_values
+
+log = logging.getLogger(__name__)
+
+MAX_TEST_TOKENS = 200_000
+_TEST_TOKENS_READ = 1_000_000
+_SAMPLE_TEXT = [SAMPLES / "corpus", SAMPLES / "pos.conllu", SAMPLES / "sentiment.csv"]
+
+
+def memory(
+    model: Decoder,
+    corpus: Corpus | None = None,
+    *,
+    test: Corpus | None = None,
+    index: str | None = None,
+    layers: Layers = None,
+    max_tokens: int | None = None,
+    documents: str = "paragraphs",
+    text: str = "text",
+    test_tokens: int = 8192,
+    keys: int = 16,
+    seed: int = 0,
+    workspace: Location = DEFAULT_WORKSPACE,
+) -> pd.DataFrame:
+    """Test whether the FFNs are key-value memories, and save the tables and figures.
+
+    Triggers come from an index of `corpus`, or else from the model's newest index, or else from
+    the built-in sample. About `test_tokens` of `test` are the held-out text, by default taken from
+    the built-in samples. Tokens are removed from the triggers of `keys` neurons in each layer.
+    `attrs["findings"]` says what held.
+    """
+    check_range("test_tokens", test_tokens, 100, MAX_TEST_TOKENS)
+    check_range("keys", keys, 2, 10_000)
+    store, random = Workspace(workspace), np.random.default_rng(seed % 2**32)
+    reader = CorpusReader(_SAMPLE_TEXT)
+    if test is not None:
+        reader = CorpusReader(test, documents, text, _TEST_TOKENS_READ)
+        next(reader.texts(), None)  # a bad file should show before the corpus is indexed
+    if corpus is not None and index is not None:
+        raise InputError("Give a corpus or an index, not both.")
+    fingerprint = model.fingerprint()
+    if corpus is None and index is None and not store.results("index", fingerprint=fingerprint):
+        log.info("This model has no index yet, so the built-in sample corpus is used")
+        corpus = SAMPLES / "corpus"
+    if corpus is not None:
+        options = {"layers": layers, "max_tokens": max_tokens, "documents": documents, "text": text}
+        built = building.index(model, corpus, **options, seed=seed, reuse=True, workspace=workspace)  # type: ignore[arg-type]
+        index = built.attrs["index"]
+    elif max_tokens is not None:
+        raise InputError("`max_tokens` bounds a corpus. Name one, or leave it out.")
+    stored = open_index(model, index=index, workspace=workspace).narrowed(layers)
+    survey, measures = Survey(stored), Measures(model.config.n_layers)
+    windows = choose_windows(model, survey, reader, test_tokens, random)
+    test_name = "the built-in samples" if test is None else ", ".join(reader.names)
+    setting = (
+        f"Triggers: the top {stored.manifest['options']['top_k']} of each neuron in "
+        f"{stored.manifest['tokens']:,} tokens ({stored.result.name}). Held-out text: "
+        f"{sum(map(len, windows)):,} tokens of {test_name}. Values are projected raw, and residual "
+        "states through the final norm. Intervals are 95%."
+    )
+    log.info("%s", setting)
+
+    measure_patterns(survey, measures, random)
+    measure_removal(model, survey, keys, measures, random)
+    neurons = measure_values(model, survey, measures, random)
+    measure_held_out(model, survey, windows, measures, random)
+
+    table = measures.table()
+    settings = {
+        "index": stored.result.name,
+        "test": None if test is None else reader.names,
+        "layers": layers,
+    }
+    settings |= {"test_tokens": test_tokens, "keys": keys, "seed": seed}
+    content = [stored.manifest["data_hash"], windows]
+    table.attrs = describe("memory", model, stored.manifest["data"], content, settings)
+    table.attrs |= {"fingerprint": fingerprint, "setting": setting}
+    table.attrs["findings"] = [finding._asdict() for finding in findings(table)]
+    with store.draft() as draft:
+        neurons.to_parquet(draft / "neurons.parquet", index=False)
+        _write_figures(table, draft)
+        result = store.publish(draft, table)
+    log.info("The figures are in %s", result.folder / report.REPORT_FILE)
+    return table
+
+
+def _write_figures(table: pd.DataFrame, folder: Path) -> None:
+    parts = [
+        report.paragraph(table.attrs["setting"]),
+        *map(report.finding, table.attrs["findings"]),
+    ]
+    for name, figure in FIGURES.items():
+        drawing = report.svg(figure.chart(table))
+        (folder / f"{name}.svg").write_text(drawing, encoding="utf-8")
+        parts += [report.heading(figure.title), report.paragraph(figure.reading), drawing]
+    title = f"Are the FFNs of {table.attrs['model']} key-value memories?"
+    report.write_report(folder / report.REPORT_FILE, title, parts)

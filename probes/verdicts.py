@@ -1,0 +1,27 @@
+"""From an estimate and a bar that was fixed in advance to a verdict."""
+
+from typing import NamedTuple
+
+from ..lens.intervals import Estimate
+
+SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
+INCONCLUSIVE, NOT_APPLICABLE = "inconclusive", "not applicable"
+
+
+class Finding(NamedTuple):
+    claim: str
+    verdict: str
+    evidence: str
+
+
+def above(estimate: Estimate, bar: float) -> str:
+    """The whole 95% interval must lie on one side of the bar."""
+    if estimate.low > bar:
+        return SUPPORTED
+    return NOT_SUPPORTED if estimate.high <= bar else INCONCLUSIVE
+
+
+def all_of(*verdicts: str) -> str:
+    """One part that fails refutes the whole."""
+    order = (NOT_SUPPORTED, INCONCLUSIVE, SUPPORTED)
+    return next((verdict for verdict in order if verdict in verdicts), NOT_APPLICABLE)
