@@ -24,6 +24,15 @@ def spaced(prompt: str, answer: str) -> str:
     return " " + answer
 
 
+def occurrences(part: str, text: str) -> list[tuple[int, int]]:
+    """The characters of each place where the part stands: as whole words, if it ever does."""
+    wanted = re.escape(part.strip())
+    for pattern in (rf"(?<!\w){wanted}(?!\w)", wanted) if wanted else ():
+        if found := [match.span() for match in re.finditer(pattern, text)]:
+            return found
+    return []
+
+
 def split_answers(
     tokenizer: Tokenizer, prompt: str, answers: Sequence[str], bos: bool | None
 ) -> tuple[list[int], list[list[int]]]:

@@ -17,15 +17,17 @@ from ...models.errors import InputError, check_range, excerpt
 from ..corpus import CorpusReader
 from ..positions import NAMED_POSITIONS, Positions, check_positions, select_positions
 from ..prompts import check_fits
+from ..public import PUBLIC_TASKS
 from ..sources import is_on_hub
 from ..sweep.tree import Branch, Example
 from ..tables import Row, Table, read_rows, source_name
-from .answers import spaced, split_answers
+from .answers import occurrences, spaced, split_answers
 from .generators import GENERATORS
 
 log = logging.getLogger(__name__)
 
 DEFAULT_ROWS = 32  # of a built-in task
+PUBLIC_ROWS = 100
 MAX_ROWS = 100_000
 _Item = TypeVar("_Item")
 
@@ -85,12 +87,16 @@ def read_task(
         read = _generate(model, name, n_rows + DEFAULT_ROWS, seed)
         if len(read) < n_rows:
             raise InputError(f"The task {name} has only {len(read)} rows for this model.")
+    elif isinstance(task, str) and task in PUBLIC_TASKS:
+        read = _read_table(PUBLIC_TASKS[task](), columns, span, rows or PUBLIC_ROWS)
+        n_rows = len(read)
     elif isinstance(task, pd.DataFrame) or is_on_hub(task) or Path(task).expanduser().exists():
         read = _read_table(task, columns, span, rows)
         n_rows = len(read)
     else:
         raise InputError(
-            f"The task {name!r} is neither a file nor one of: {', '.join(GENERATORS)}."
+            f"The task {name!r} is neither a file nor one of: "
+            f"{', '.join(GENERATORS | PUBLIC_TASKS)}."
         )
 
     if ending := [row.place for row in read if row.cells["prompt"].endswith(" ")]:
@@ -229,18 +235,15 @@ def _span_positions(model: Decoder, row: Row, column: str, bos: bool | None) -> 
     if column not in row.cells:
         choices = ", ".join([*NAMED_POSITIONS, *({"subject"} & row.cells.keys())])
         raise InputError(f"Unknown positions {column!r}. This task has: {choices}, or numbers.")
-    prompt, wanted = row.cells["prompt"], re.escape(row.cells[column].strip())
-    found = list(re.finditer(rf"(?<!\w){wanted}(?!\w)", prompt)) or list(
-        re.finditer(wanted, prompt)
-    )
-    if not wanted or not found:
+    prompt = row.cells["prompt"]
+    if not (found := occurrences(row.cells[column], prompt)):
         text = excerpt(row.cells[column])
         raise InputError(f"In {row.place}, the {column} {text} is not in the prompt.")
     (encoded,) = model.tokenizer.encode_with_spans([prompt], bos)
     return frozenset(
         position
         for position, (start, end) in enumerate(encoded.spans)
-        if any(start < match.end() and end > match.start() for match in found)
+        if any(start < last and end > first for first, last in found)
     )
 
 
