@@ -3,7 +3,7 @@ import argparse
 import torch
 import transformers
 
-from . import indexing, running, sweeps
+from . import indexing, probing, running, sweeps
 
 JOBS = {
     job.__name__: job
@@ -11,6 +11,7 @@ JOBS = {
         *(running.generation, running.startup),
         *(sweeps.heads, sweeps.neurons, sweeps.ragged, sweeps.llama, sweeps.top),
         indexing.index,
+        probing.probes,
         running.loading,
     )
 }

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from layerscope.models.layers import linear
-from layerscope.probes.labelled import SAMPLES
+from layerscope.probes.data.labelled import SAMPLES
 
 GPT2 = "openai-community/gpt2"
 # The public data of the docs' figures, if this names a folder that holds it.

@@ -12,7 +12,7 @@ import layerscope as ls
 from layerscope.lens.components import Component
 from layerscope.lens.corpus import CorpusReader
 from layerscope.lens.tasks.task import Columns, read_task
-from layerscope.probes.labelled import SAMPLES
+from layerscope.probes.data.labelled import SAMPLES
 
 from .harness import GPT2, check_agreement, load_peer, report, save_llama, timed
 

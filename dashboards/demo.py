@@ -9,7 +9,7 @@ from ..lens.defaults import DEFAULT_WORKSPACE
 from ..lens.index.building import index
 from ..lens.workspace import Location, Workspace
 from ..models.decoder import Decoder
-from ..probes.labelled import SAMPLES
+from ..probes.data.labelled import SAMPLES
 from ..probes.probing import probe
 from . import server
 

@@ -12,6 +12,7 @@ Chart = alt.Chart | alt.LayerChart
 # After blue and orange come colours of Okabe and Ito's set, for colour-blind readers.
 SERIES = [NEGATIVE, POSITIVE, "#009e73", "#cc79a7", "#56b4e9", "#b8a000", "#8c6bb1", "#a0522d"]
 GREY, _FAINT = "#888888", "#88888814"
+INK = "currentColor"  # the text colour of the page or report, in a light or a dark theme
 PICK = "pick"  # the name of the selection that a click makes
 
 
@@ -23,6 +24,7 @@ def lines(
     spec: str = ".2f",
     from_zero: bool = True,
     height: int = 260,
+    domain: Sequence[str] = (),
 ) -> alt.LayerChart:
     """`points` has `x`, `series`, `value`, `low` and `high`. A `control` series is dashed."""
     points = points.reindex(columns=[x, "series", "value", "low", "high", "control"])
@@ -34,7 +36,11 @@ def lines(
         colours = [GREY if n in controls else c for n, c in zip(names, colours, strict=True)]
     legend = alt.Legend(orient="top", title=None, labelLimit=320, columns=3, symbolOpacity=1)
     base = alt.Chart(points).encode(
-        x=alt.X(f"{x}:O", sort=list(dict.fromkeys(points[x])), axis=_level_axis()),
+        x=alt.X(
+            f"{x}:O",
+            scale=alt.Scale(domain=list(dict.fromkeys([*domain, *points[x].tolist()]))),
+            axis=_level_axis(),
+        ),
         color=alt.Color("series:N", scale=alt.Scale(domain=names, range=colours), legend=legend),
     )
     axis = {"title": y, "axis": alt.Axis(format=spec), "scale": alt.Scale(zero=from_zero)}

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ..models.call import Activations
@@ -99,17 +99,10 @@ class Run(Records):
     @cached_property
     def loss(self) -> Float[Tensor, ""]:
         """The mean next-token loss over real tokens."""
-        predicted = self.mask[:, 1:]
-        if not predicted.any():
+        if not self.mask[:, 1:].any():
             raise InputError("A loss needs a prompt of at least two tokens.")
         with torch.set_grad_enabled(self._grad):
-            residuals = self._finish()[:, :-1][predicted].split(_LOGIT_ROWS)
-            targets = self.ids[:, 1:][predicted].split(_LOGIT_ROWS)
-            losses = [
-                F.cross_entropy(self.model.unembed(residual).float(), target, reduction="none")
-                for residual, target in zip(residuals, targets, strict=True)
-            ]
-            return torch.cat(losses).mean()
+            return token_losses(self.model, self._finish(), self.ids, self.mask).mean()
 
     def only_position(self, position: int) -> int:
         """Check that this is a run of one prompt, which has the position. Count it from 0."""
@@ -154,6 +147,24 @@ def run(
     working = 3 * model.config.ffn_width
     check_size("activations", len(sequences) * longest * (per_token + working), model)
     return Run(model, sequences, sites, Editor(model, edits, sequences, bos), grad)
+
+
+def token_losses(
+    model: Decoder,
+    final: Residual,
+    ids: Int[Tensor, "batch position"],
+    mask: Bool[Tensor, "batch position"],
+) -> Float[Tensor, "token"]:
+    """The loss on each real token but the first, row after row."""
+    predicted = mask[:, 1:]
+    residuals, targets = final[:, :-1][predicted], ids[:, 1:][predicted]
+    losses = [
+        F.cross_entropy(model.unembed(residual).float(), target, reduction="none")
+        for residual, target in zip(
+            residuals.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True
+        )
+    ]
+    return torch.cat(losses)
 
 
 def check_size(what: str, n_values: int, model: Decoder) -> None:

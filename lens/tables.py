@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -23,6 +24,10 @@ _LINES_ABOVE_HEADER = 50
 _Record = tuple[int, dict[str, Any]]
 
 
+class MissingColumn(InputError):
+    pass
+
+
 class Row(NamedTuple):
     place: str  # for messages: the file and the row
     cells: dict[str, str]  # by the names that were asked for
@@ -35,7 +40,10 @@ def source_name(source: Table) -> str:
 def read_rows(
     source: Table, required: Sequence[str], optional: Sequence[str] = ()
 ) -> Iterator[Row]:
-    """Stream the rows that are not empty. Column names match in any letter case and spacing."""
+    """Stream the rows that are not empty. Column names match in any letter case and spacing.
+
+    A file without a header has the columns 1, 2, and so on.
+    """
     name = source_name(source)
     columns: dict[tuple[str, ...], dict[str, str]] = {}
     for number, record in _records(source, required):
@@ -66,7 +74,7 @@ def _match(
             found[wanted] = matches[0]
         elif wanted in required:
             listed = ", ".join(excerpt(str(column), 30) for column in header[:20])
-            raise InputError(f"{place} has no column {wanted!r}. Its columns are: {listed}.")
+            raise MissingColumn(f"{place} has no column {wanted!r}. Its columns are: {listed}.")
     return found
 
 
@@ -105,6 +113,8 @@ def _json_records(path: Location) -> Iterator[_Record]:
                 line = line_number + error.lineno - 1
                 raise InputError(f"{path}, line {line}, is not valid JSON: {error.msg}.") from error
             for number, record in enumerate(parsed if is_list else [parsed], line_number):
+                if isinstance(record, list):
+                    record = {str(n): cell for n, cell in enumerate(record, 1)}
                 if not isinstance(record, dict):
                     raise InputError(f"{path}, row {number}, should be a JSON object of columns.")
                 yield number, record
@@ -144,6 +154,18 @@ def _separated_records(path: Location, required: Sequence[str]) -> Iterator[_Rec
         yield number, dict(zip(header, cells + [""] * len(header), strict=False))
 
 
+def _numbered_columns(
+    path: Location, readings: list[tuple[int, str, list[str]]], required: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    """The separator that cuts most lines into equally many cells. Titles above them have fewer."""
+    shapes = Counter((sep, len(cells)) for _, sep, cells in readings if len(cells) > 1)
+    separator, width = max(shapes, key=lambda s: (shapes[s], s[0] == "\t"), default=("\0", 1))
+    header = [str(number) for number in range(1, width + 1)]
+    _match(os.fspath(path), header, required)
+    filled = (n for n, sep, cells in readings if sep == separator and any(cells[1:]))
+    return next(filled, 0) - 1, separator, header
+
+
 def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """The first line that names the required columns, and the separator that makes it do so."""
     with open_text(path, newline="") as file:
@@ -156,6 +178,9 @@ def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, lis
         (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for (number, line), separator in product(enumerate(lines), _SEPARATORS)
     ]
+
+    if all(name.isdecimal() for name in required):
+        return _numbered_columns(path, readings, required)
 
     def fitness(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         number, _, cells = reading

@@ -11,7 +11,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 Location = str | os.PathLike[str]
 Manifest = dict[Any, Any]  # JSON; the keys are typed as loosely as pandas types `attrs`
+AddFiles = Callable[[Path], object]  # writes more files into a result's folder
+
 _MANIFEST, _TABLE = "manifest.json", "table.parquet"
 
 
@@ -90,11 +92,15 @@ class Workspace:
                 log.warning("Skipping %s, which cannot be read: %s", path, error)
         return [Result(folder, manifest) for _, folder, manifest in sorted(found, reverse=True)]
 
-    def save(self, table: pd.DataFrame, model: Model | None = None) -> Result:
+    def save(
+        self, table: pd.DataFrame, model: Model | None = None, add_files: AddFiles | None = None
+    ) -> Result:
         """Store a result, bound to the weights of the model that made it."""
         if model is not None:
             table.attrs["fingerprint"] = model.fingerprint()
         with self.draft() as draft:
+            if add_files:
+                add_files(draft)
             return self.publish(draft, table)
 
     @contextmanager
@@ -111,6 +117,7 @@ class Workspace:
         """The manifest is the table's `attrs`."""
         created = datetime.now(UTC).isoformat(timespec="microseconds")
         manifest = {"format": FORMAT_VERSION, **table.attrs, "created": created}
+        manifest.pop("folder", None)  # where an earlier copy of the table lies
         table.to_parquet(draft / _TABLE, index=False)
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         for path in draft.iterdir():
@@ -147,12 +154,16 @@ def describe(
 
 
 def finish(
-    table: pd.DataFrame, manifest: Manifest, model: Model, workspace: Location | None
+    table: pd.DataFrame,
+    manifest: Manifest,
+    model: Model,
+    workspace: Location | None,
+    add_files: AddFiles | None = None,
 ) -> pd.DataFrame:
     """Attach the manifest to a table and, given a workspace, save both there."""
     table.attrs = manifest
     if workspace is not None:
-        Workspace(workspace).save(table, model)
+        table.attrs["folder"] = str(Workspace(workspace).save(table, model, add_files).folder)
     return table
 
 

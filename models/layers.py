@@ -35,16 +35,16 @@ def linear(
 
     PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors, where
     oneDNN then runs twice as fast. With AVX2 alone, MKL leads on many rows, unless the output is
-    as wide as a vocabulary, and oneDNN's tanh is slow.
+    very narrow or as wide as a vocabulary, and oneDNN's tanh is slow.
     """
     function, name, variant = ACTIVATIONS[activation]
-    plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() > 0
+    plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() * len(weight) > 0
     if not plain or "AVX" not in _INSTRUCTIONS or torch.is_grad_enabled():
         return function(F.linear(inputs, weight, bias))
     if "512" in _INSTRUCTIONS:
         return _onednn(inputs, weight, bias, name, [], variant)
     n_out, n_in = weight.shape
-    if inputs.numel() >= 256 * n_in and n_out <= 16 * n_in:
+    if inputs.numel() >= 256 * n_in and 32 < n_out <= 16 * n_in:
         product = F.linear(inputs, weight, bias)
     else:
         product = _onednn(inputs, weight, bias, "none", [], "")

@@ -5,10 +5,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
+import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from ..lens.batching import batches, watch
@@ -21,33 +23,42 @@ from ..models.call import Activations
 from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import Site
-from .labelled import Labelled, read_labelled
+from .data.labelled import Item, Label, Labelled, Passage, Span
+from .data.reading import Reading
 
 log = logging.getLogger(__name__)
 
 
 class Placement:
-    """Which tokens stand for each item: a word's last, since only it has seen the whole word, or
-    all of a text's. The first position is the attention sink and stands for nothing."""
+    """Which tokens stand for each span: its last, since only that has seen the whole of it, or all
+    of a text's. The first position is the attention sink and stands for nothing.
 
-    def __init__(self, model: Decoder, data: Labelled, bos: bool | None) -> None:
+    Data sets that label the same span of the same text share its slot, and a text runs once.
+    """
+
+    def __init__(self, model: Decoder, sets: Sequence[Labelled], bos: bool | None) -> None:
         n_prefix = len(model.tokenizer.prefix(bos))
-        encoded = model.tokenizer.encode_with_spans(data.texts, bos)
+        places = {each.text: each.place for data in sets for each in data.passages if each.labels}
+        encoded = dict(
+            zip(places, model.tokenizer.encode_with_spans(list(places), bos), strict=True)
+        )
         step = model.config.context - n_prefix
         self.sequences: list[list[int]] = []
-        first_window = []
-        for place, (ids, _) in zip(data.places, encoded, strict=True):
-            first_window.append(len(self.sequences))
+        first_window = {}
+        for text, (ids, _) in encoded.items():
+            first_window[text] = len(self.sequences)
             for start in range(n_prefix, len(ids), step):
                 self.sequences.append(ids[:n_prefix] + ids[start : start + step])
-                check_fits(model, self.sequences[-1], place)
-        if n_long := sum(len(ids) > model.config.context for ids, _ in encoded):
+                check_fits(model, self.sequences[-1], places[text])
+        if n_long := sum(len(ids) > model.config.context for ids, _ in encoded.values()):
             log.warning("%d texts are longer than the model's context and run in windows", n_long)
 
-        # For each sequence: the item, its position there, and its position in the whole text.
+        keys = (key for data in sets for item in data.items for key in _keys(data, item))
+        self._slots = {key: slot for slot, key in enumerate(dict.fromkeys(keys))}
+        # For each sequence: the slot, its position there, and its position in the whole text.
         self.picks: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-        self.counts = [0] * len(data.items)
-        for number, (text, span, _) in enumerate(data.items):
+        self.counts = np.zeros(len(self._slots), int)
+        for (text, span), slot in self._slots.items():
             ids, spans = encoded[text]
             tokens: Sequence[int] = range(n_prefix, len(ids))
             if span:
@@ -56,18 +67,28 @@ class Placement:
             for token in tokens:
                 window, offset = divmod(token - n_prefix, step)
                 if position := n_prefix + offset:
-                    self.picks[first_window[text] + window].append((number, position, token))
-                    self.counts[number] += 1
-        if n_lost := self.counts.count(0):
+                    self.picks[first_window[text] + window].append((slot, position, token))
+                    self.counts[slot] += 1
+
+    def locate(
+        self, data: Labelled
+    ) -> tuple[Int[np.ndarray, "item span"], Bool[np.ndarray, "item"]]:
+        """Each item's slots, and whether all of them have a token."""
+        slots = np.array([[self._slots[key] for key in _keys(data, item)] for item in data.items])
+        is_placed = np.asarray((self.counts[slots] > 0).all(axis=1))
+        if n_lost := int((~is_placed).sum()):
+            first = data.passages[data.items[is_placed.argmin()].passage].place
             log.warning(
-                "%s: %d of %d labels are left out, since they fall on no token past the first",
-                *(data.name, n_lost, len(data.items)),
+                "%d of %d labels are left out, since they fall on no token past the first. The "
+                "first is in %s.",
+                *(n_lost, len(slots), first),
             )
+        return slots, is_placed
 
     def stream(
         self, model: Decoder, sites: Sequence[Site], batch_size: int | None = None
     ) -> Iterator[tuple[Int[Tensor, "4 token"], dict[Site, Activations]]]:
-        """Each batch's picks (sequence, item, position, position in the text) and activations."""
+        """Each batch's picks (sequence, slot, position, position in the text) and activations."""
         if any(site.position_axis != 1 for site in sites):
             raise InputError("Scores and patterns differ in shape by text. Use `ls.run` for them.")
 
@@ -86,6 +107,10 @@ class Placement:
                 advance(int(batch.mask.sum()))
 
 
+def _keys(data: Labelled, item: Item) -> list[tuple[str, Span | None]]:
+    return [(data.passages[item.passage].text, span) for span in item.spans or [None]]
+
+
 @dataclass
 class Collected(Records):
     """One batch. Row i of `tokens` describes row i of every record."""
@@ -101,8 +126,9 @@ def collect(
     record: SiteSpecs = "resid_post",
     *,
     layers: Layers = None,
-    text: str = "text",
+    text: str | None = None,
     label: str | None = None,
+    span: str | Sequence[str] = (),
     bos: bool | None = None,
     batch_size: int | None = None,
 ) -> Iterator[Collected]:
@@ -112,24 +138,25 @@ def collect(
     """
     sites = choose_sites(model.config, record, layers)
     if isinstance(data, list):
-        labelled = Labelled("The texts")
-        for number, each in enumerate(data):
-            labelled.add(each, f"Text {number}", 0, [(None, "")])
+        passages = (Passage(each, f"Text {n}", [Label((), "")]) for n, each in enumerate(data))
+        labelled = Labelled.of("The texts", passages)
     else:
-        labelled = read_labelled(data, text, label)
-    placement = Placement(model, labelled, bos)
+        labelled = Reading(text, label, [span] if isinstance(span, str) else span).labelled(data)
+    placement, items_at = Placement(model, [labelled], bos), defaultdict(list)
+    for item, slots in zip(labelled.items, placement.locate(labelled)[0].tolist(), strict=True):
+        for slot in slots:
+            items_at[slot].append(item)
 
-    def described(picks: Int[Tensor, "4 token"]) -> pd.DataFrame:
+    def described(picks: Int[Tensor, "4 token"], records: dict[Site, Activations]) -> Collected:
         vocabulary, sequences = model.tokenizer.vocabulary, placement.sequences
         labels = {n: vocabulary.labels(sequences[n]) for n in picks[0].unique().tolist()}
-        items = labelled.items
-        rows = [
-            (items[item].text, in_text, labels[n][at], sequences[n][at], items[item].label)
-            for n, item, at, in_text in picks.T.tolist()
-        ]
-        return pd.DataFrame(rows, columns=["row", "position", "token", "id", "label"])
+        rows = sorted(
+            (item.passage, in_text, labels[n][at], sequences[n][at], item.label, pick)
+            for pick, (n, slot, at, in_text) in enumerate(picks.T.tolist())
+            for item in items_at[slot]
+        )
+        tokens = pd.DataFrame(rows, columns=["row", "position", "token", "id", "label", "pick"])
+        order = tokens.pop("pick").tolist()
+        return Collected(model, tokens, {site: record[order] for site, record in records.items()})
 
-    return (
-        Collected(model, described(picks), records)
-        for picks, records in placement.stream(model, sites, batch_size)
-    )
+    return starmap(described, placement.stream(model, sites, batch_size))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
 import torch
@@ -16,7 +18,7 @@ _BYTES_IN_MEMORY = 1_000_000_000
 
 
 class Features:
-    """For each item, the mean activation of its tokens. `stack` closes the files."""
+    """For each slot, the mean activation of its tokens. `stack` closes the files in `folder`."""
 
     def __init__(
         self,
@@ -25,9 +27,11 @@ class Features:
         sites: Sequence[Site],
         stack: ExitStack,
         batch_size: int | None = None,
+        folder: Path | None = None,
     ) -> None:
         share = _BYTES_IN_MEMORY // len(sites)
-        self._files = {site: stack.enter_context(SpooledTemporaryFile(share)) for site in sites}  # noqa: SIM115
+        spool = partial(SpooledTemporaryFile, share, dir=None if folder is None else str(folder))
+        self._files = {site: stack.enter_context(spool()) for site in sites}
         self._counts = torch.tensor(placement.counts).clamp(min=1)
         order = []
         for picks, records in placement.stream(model, sites, batch_size):
@@ -39,7 +43,7 @@ class Features:
                 self._files[site].write(sums.numpy().data)
         self._order = torch.cat(order)
 
-    def __getitem__(self, site: Site) -> Float[Tensor, "item feature"]:
+    def __getitem__(self, site: Site) -> Float[Tensor, "slot feature"]:
         file = self._files[site]
         sums = torch.empty(file.seek(0, 2) // 4).view(len(self._order), -1)
         file.seek(0)

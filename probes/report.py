@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from pathlib import Path
 
+import altair as alt
 import vl_convert
 
 from ..lens.charts import Chart
@@ -20,8 +21,9 @@ svg { max-width: 100%; height: auto; }
 """
 
 
-def svg(chart: Chart) -> str:
-    styled = chart.properties(width=620).configure_view(stroke=None).configure(font="sans-serif")
+def svg(chart: Chart | alt.VConcatChart) -> str:
+    sized = chart if isinstance(chart, alt.VConcatChart) else chart.properties(width=620)
+    styled = sized.configure(font="sans-serif").configure_view(stroke=None)
     return vl_convert.vegalite_to_svg(styled.to_dict(), allowed_base_urls=[])
 
 

@@ -1,12 +1,22 @@
-"""Held-out splits that keep a document, and the copies of a text, on one side."""
+"""From labelled text to a problem: numbered targets, and splits that no group or copy crosses."""
 
+import logging
+import math
 from collections.abc import Sequence
 from random import Random
 
-from .labelled import Labelled
+import numpy as np
 
+from ..models.errors import InputError, excerpt
+from .collecting import Placement
+from .data.labelled import Labelled
+
+log = logging.getLogger(__name__)
+
+MAX_LABELS = 2000
 _HELD_OUT_ONE_IN = 5
 _ENOUGH_DOCUMENTS = 10
+_FEWEST_ITEMS = 8
 
 
 def plain(text: str) -> str:
@@ -15,17 +25,117 @@ def plain(text: str) -> str:
 
 
 def groups_of(data: Labelled) -> list[int]:
-    """For each item, its document if the data marks enough of them, and otherwise its text."""
-    by_text = data.documents
-    if len(set(by_text)) < _ENOUGH_DOCUMENTS:
-        numbers: dict[str, int] = {}
-        by_text = [numbers.setdefault(plain(text), len(numbers)) for text in data.texts]
-    return [by_text[item.text] for item in data.items]
+    """For each item, its group or document if the data marks enough, and otherwise its text."""
+    marked = {passage.group for passage in data.passages if not passage.is_test}
+    by_group = data.is_grouped or len(marked) >= _ENOUGH_DOCUMENTS
+    numbers: dict[tuple[bool, str], int] = {}
+    keys = [
+        (True, p.group) if by_group and p.group else (False, plain(p.text)) for p in data.passages
+    ]
+    return [numbers.setdefault(keys[item.passage], len(numbers)) for item in data.items]
 
 
-def hold_out(groups: Sequence[int], labels: Sequence[str], seed: int) -> list[bool]:
+def hold_out(groups: Sequence[int], labels: Sequence[str | float], seed: int) -> list[bool]:
     """Every fifth group, after shuffling and sorting by label, so that both sides are alike."""
     label_of = dict(zip(groups, labels, strict=True))
     order = sorted(Random(seed).sample(list(label_of), len(label_of)), key=label_of.__getitem__)
-    held_out = set(order[_HELD_OUT_ONE_IN // 2 :: _HELD_OUT_ONE_IN])
+    held_out = set(order[_HELD_OUT_ONE_IN // 2 :: _HELD_OUT_ONE_IN] or order[-1:])
     return [group in held_out for group in groups]
+
+
+class Problem:
+    """`train` and `test` number the data's items. The first `n_fit` of `train` are fitted while the
+    penalty is chosen on the rest."""
+
+    def __init__(self, data: Labelled, placement: Placement, is_numeric: bool, seed: int) -> None:
+        self.data, self.is_numeric = data, is_numeric
+        self.slots, is_placed = placement.locate(data)
+        values: list[str | float] = [item.label for item in data.items]
+        if is_numeric:
+            values = [self._number(n) for n in range(len(values))]
+        groups = np.array(groups_of(data))
+        is_test = np.array([data.passages[item.passage].is_test for item in data.items])
+        is_given = bool(is_test.any())
+        if not is_given:
+            is_test = np.array(hold_out(groups.tolist(), values, seed))
+        train = np.flatnonzero(is_placed & ~is_test)
+        self.test = self._without_copies(train, np.flatnonzero(is_placed & is_test), is_given)
+        if len(train) < _FEWEST_ITEMS or len(set(groups[train])) < 2 or not len(self.test):
+            what = "groups" if data.is_grouped else "different texts"
+            raise InputError(f"{data.name} has too few {what} to fit and test a probe.")
+        is_check = np.array(hold_out(groups[train].tolist(), [values[n] for n in train], seed))
+        self.train, self.n_fit = (
+            np.append(train[~is_check], train[is_check]),
+            int((~is_check).sum()),
+        )
+        self.clusters = np.unique(groups[self.test], return_inverse=True)[1]
+
+        if len(known := {values[n] for n in train}) < 2:
+            raise InputError(f"{data.name} has only one label to train on, {excerpt(str(*known))}.")
+        self.labels = ["value"] if is_numeric else self._checked_labels()
+        self.targets = np.array(values, np.float32) if is_numeric else self._numbered()
+        self.control = self._control(seed) if data.n_spans == 1 and not is_numeric else None
+
+    def _place(self, item: int) -> str:
+        return self.data.passages[self.data.items[item].passage].place
+
+    def _number(self, item: int) -> float:
+        label = self.data.items[item].label
+        try:
+            if math.isfinite(value := float(label)):
+                return value
+        except ValueError:
+            pass
+        raise InputError(
+            f"{self._place(item)}, has the label {excerpt(label)}. Ridge needs numbers like 1.5."
+        )
+
+    def _without_copies(self, train: np.ndarray, test: np.ndarray, is_given: bool) -> np.ndarray:
+        """Different groups can hold the same sentence. A test set that was given stays whole."""
+        texts, items = [plain(passage.text) for passage in self.data.passages], self.data.items
+        seen = {texts[items[n].passage] for n in train}
+        is_new = np.array([texts[items[n].passage] not in seen for n in test], bool)
+        if n_copies := int((~is_new).sum()):
+            fate = "are scored all the same" if is_given else "are not scored"
+            log.info("%d of %d test items repeat a training text and %s", n_copies, len(test), fate)
+        return test if is_given else test[is_new]
+
+    def _checked_labels(self) -> list[str]:
+        name, items = self.data.name, self.data.items
+        known = sorted({items[n].label for n in self.train})
+        if len(known) > MAX_LABELS or len(known) == len(self.train):
+            raise InputError(
+                f"{name} has {len(known):,} different labels for {len(self.train):,} training "
+                f"items. A probe takes up to {MAX_LABELS:,}, and they must recur. Is this the "
+                "right column? Numbers need `--kind ridge`."
+            )
+        spellings: dict[str, str] = {}
+        for number, (_, spans, label) in enumerate(items):
+            if not spans and (first := spellings.setdefault(label.casefold(), label)) != label:
+                raise InputError(
+                    f"{self._place(number)}, has the label {excerpt(label)}, and an earlier row "
+                    f"has {excerpt(first)}. Spell them alike, or rename one if they differ."
+                )
+        return known
+
+    def _numbered(self) -> np.ndarray:
+        """Labels that training lacks get numbers past those that a probe can predict."""
+        items, numbers = self.data.items, {label: n for n, label in enumerate(self.labels)}
+        targets = np.array([numbers.setdefault(item.label, len(numbers)) for item in items])
+        if unseen := self.test[targets[self.test] >= len(self.labels)].tolist():
+            first = f"{excerpt(items[unseen[0]].label)} in {self._place(unseen[0])}"
+            if len(unseen) == len(self.test):
+                raise InputError(f"No test label occurs in training. The first is {first}.")
+            log.warning(
+                "%d test items have labels that training lacks, and count as wrong. "
+                "The first is %s.",
+                *(len(unseen), first),
+            )
+        return targets
+
+    def _control(self, seed: int) -> np.ndarray:
+        """Hewitt and Liang's task: each word type has one label, drawn from the real ones."""
+        types: dict[str, int] = {}
+        words = [types.setdefault(self.data.words(i)[0], len(types)) for i in self.data.items]
+        drawn = np.random.default_rng(seed % 2**32).choice(self.targets[self.train], len(types))
+        return np.asarray(drawn[words])

@@ -3,19 +3,27 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from pytest import approx
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import f1_score, log_loss, r2_score
+from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import StandardScaler
 
 import layerscope as ls
-from layerscope.probes.labelled import SAMPLES, read_labelled
-from layerscope.probes.logistic import LogisticFitter
+from layerscope.probes.data.labelled import SAMPLES
+from layerscope.probes.data.reading import Reading
+from layerscope.probes.fitting import closed_form
+from layerscope.probes.fitting.basis import Basis
+from layerscope.probes.fitting.logistic import LogisticFitter
+from layerscope.probes.roles import depth_summary
 from layerscope.probes.splits import groups_of, hold_out
 from tiny import TEXTS, close
+
+read_labelled = Reading().labelled
 
 
 def conllu(*sentences):
@@ -40,15 +48,20 @@ def animals(n_rows=100):
 
 
 @pytest.mark.parametrize("n_labels", [2, 5])
-@pytest.mark.parametrize("c", [0.01, 1.0])
-def test_the_fit_is_scikit_learns(n_labels, c):
-    features = torch.randn(600, 30) @ torch.randn(30, 30) * torch.logspace(-1, 2, 30) + 7
+@pytest.mark.parametrize(("c", "width"), [(0.01, 30), (1.0, 30), (0.01, 700)])
+def test_the_fit_is_scikit_learns(n_labels, c, width):
+    features = (
+        torch.randn(600, width) @ torch.randn(width, width) * torch.logspace(-1, 2, width) + 7
+    )
     features[:, 3] = 5
     labels = (features[:, :n_labels] - 7 + torch.randn(600, n_labels)).argmax(1)
     labels[:n_labels] = torch.arange(n_labels)
     standard = StandardScaler().fit_transform(features.double())
     theirs = LogisticRegression(C=c, tol=1e-9, max_iter=5000).fit(standard, labels)
-    ours = LogisticFitter(features, labels, n_labels).fit(c).logits(features).softmax(1)
+    basis = Basis(features)
+    ours = (
+        basis.on_raw(LogisticFitter(basis, labels, n_labels).fit(c))(features).double().softmax(1)
+    )
     close(ours, theirs.predict_proba(standard), 0.01)
     assert log_loss(labels, ours) == approx(
         log_loss(labels, theirs.predict_proba(standard)), abs=1e-3
@@ -77,7 +90,7 @@ def test_the_majority_label_comes_from_training(tiny):
 def test_batch_size_changes_nothing(tiny):
     sentences = (SAMPLES / "pos.conllu").read_text().split("\n\n")
     Path("part.conllu").write_text("\n\n".join(sentences[:40]))
-    n_tokens = len(tiny.tokenizer.encode([read_labelled("part.conllu").texts[0]])[0])
+    n_tokens = len(tiny.tokenizer.encode([read_labelled("part.conllu").passages[0].text])[0])
     first, *others = (
         ls.probe(tiny, "part.conllu", layers=2, batch_size=size) for size in (1, 2, 7, n_tokens)
     )
@@ -106,7 +119,10 @@ def test_words_are_aligned_to_the_natural_text(gpt2):
             "5 chat NOUN",
         ],
     )
-    assert read_labelled(path).texts == ["I don't tag #tag unbelievability.", "Il parle du chat"]
+    assert [passage.text for passage in read_labelled(path).passages] == [
+        "I don't tag #tag unbelievability.",
+        "Il parle du chat",
+    ]
     (batch,) = ls.collect(gpt2, path, ("resid_post", 0))
     assert list(zip(batch.tokens["token"], batch.tokens["label"], strict=True)) == [
         *[("I", "PRON"), (" don", "AUX"), ("'t", "PART"), (" tag", "VERB"), (" #", "SYM")],
@@ -162,3 +178,159 @@ def test_copies_and_documents_stay_on_one_side():
 def test_unusable_data_is_named(tiny, change, message):
     with pytest.raises(ls.InputError, match=message):
         ls.probe(tiny, change(animals()))
+
+
+def test_ridge_and_the_difference_of_means_are_scikit_learns():
+    features = torch.randn(300, 20) * torch.logspace(-1, 1, 20) + 3
+    targets = features[:, 0] * 5 + features[:, 19] / 9 + torch.randn(300)
+    probe, alpha = closed_form.ridge(Basis(features), targets, 240)
+    standard = StandardScaler().fit_transform(features)
+    close(probe(features)[:, 0], Ridge(alpha).fit(standard, targets).predict(standard), 1e-3)
+    assert alpha < 300
+    labels = targets.argsort().argsort() % 3
+    ours = closed_form.nearest_mean(features, labels, 3)(features).argmax(1)
+    assert ours.tolist() == NearestCentroid().fit(features, labels).predict(features).tolist()
+
+
+def test_after_erasure_an_independent_classifier_fails():
+    labels = torch.arange(3000) % 4
+    features = (torch.randn(3000, 24) + 2 * torch.randn(4, 24)[labels]) @ torch.randn(24, 24) + 9
+    eraser = closed_form.leace(Basis(features), closed_form.deviations(features, labels, 4))
+    erased = eraser.remove(features)
+    before, after = (
+        LogisticRegression(max_iter=500).fit(x, labels).score(x, labels) for x in (features, erased)
+    )
+    assert before > 0.95 and after < 0.3 and eraser.rank == 3
+    close(closed_form.deviations(erased, labels, 4), torch.zeros(4, 24), 1e-3)
+    assert torch.linalg.matrix_rank(erased - features, rtol=1e-4) == 3
+
+
+def planted(tiny):
+    """` cat` and ` dog` have opposite embeddings, so no linear map sets them against the other
+    words until L1N7 and L1N8 take the absolute value."""
+    model, (ids,) = tiny.untrained(), tiny.tokenizer.encode([" cat dog mat door"], bos=False)
+    axes = torch.eye(32)[:4:2] - torch.eye(32)[1:4:2]
+    with torch.no_grad():
+        for block in model.blocks:
+            block.attention.out.weight.zero_(), block.ffn.down.weight.zero_()
+        model.position_embedding.zero_()
+        model.embedding[ids] = torch.stack([axes[0], -axes[0], axes[1], -axes[1]])
+        ffn = model.blocks[1].ffn
+        ffn.up.weight[7], ffn.up.weight[8], ffn.down.weight[9, 7:9] = axes[0], -axes[0], 1
+    words = ["cat", "dog", "mat", "door"]
+    rows = [
+        (f"{n} {words[n % 4]}", words[n % 4], "pet" if n % 4 < 2 else "thing") for n in range(400)
+    ]
+    return model, pd.DataFrame(rows, columns=["text", "word", "label"])
+
+
+def test_a_feature_planted_at_one_layer_is_found_there_and_not_before(tiny):
+    model, data = planted(tiny)
+    for kind in ("logistic", "means"):
+        found = ls.probe(model, data, span="word", kind=kind)["accuracy"]
+        assert found[:2].max() < 0.85 and found[2:].min() == 1
+    by_site = ls.probe(model, data, span="word", site="mlp_out")["accuracy"]
+    assert (by_site == 1).tolist() == [False, False, True, False]
+    sparse = ls.probe(model, data, span="word", kind="sparse", k=2, layers=1).iloc[-1]
+    assert sorted(sparse["neurons"].split()) == ["L1N7", "L1N8"] and sparse["accuracy"] == 1
+
+
+def test_a_saved_probe_reads_steers_and_erases(tiny):
+    model, data = planted(tiny)
+    ls.probe(model, data, span="word", workspace="layerscope-results")
+    assert ls.apply(model, "1 cat door dog", layer=1)["label"][-3:].tolist() == [
+        "pet",
+        "thing",
+        "pet",
+    ]
+    probe, site = ls.open_probe(model, layer=1), ("resid_post", 1)
+
+    def read(edit):
+        states = ls.run(model, ["1 cat", "1 mat"], record=site, edits=edit)[site][:, -1]
+        return probe.linear(states).softmax(1)[:, 0].tolist()
+
+    assert min(read(probe.steer("pet", 2))) > 0.9 and max(read(probe.steer("thing", 2))) < 0.1
+    assert all(0.2 < each < 0.8 for each in read(probe.erase()))
+    corpus = data[:9]
+    row = ls.erase(model, layer=1, corpus=corpus).iloc[0]
+    clean, erased = (
+        float(ls.run(model, corpus["text"], edits=e).loss) for e in ([], probe.erase())
+    )
+    assert (row["baseline"], row["effect"]) == approx((clean, erased - clean), abs=1e-4)
+    assert row["directions"] == 1 and row["random_min"] < row["random_max"]
+    with pytest.raises(ls.InputError, match="no probe of these weights"):
+        ls.open_probe(tiny)
+
+
+def test_scores_and_controls_of_word_labels(tiny):
+    table = ls.probe(tiny, "pos", layers=0, untrained=True, workspace="results")
+    predicted = ls.Workspace("results").results()[0].table("predictions").astype(str)
+    row = table.iloc[1]
+    assert row["accuracy"] == approx((predicted["0"] == predicted["label"]).mean())
+    assert row["f1"] == approx(f1_score(predicted["label"], predicted["0"], average="macro"))
+    assert row["f1_low"] < row["f1"] < row["f1_high"] and row["embedding"] == table["accuracy"][0]
+    assert row["selectivity"] == approx(row["accuracy"] - row["control"])
+    assert row["untrained"] == ls.probe(tiny.untrained(), "pos", layers=0)["accuracy"][1]
+
+
+def test_the_control_task_is_learnt_where_a_word_decides_its_label(tiny):
+    words = "cat dog mat door roof rain bag shops".split()
+    rows = [(f"{n:03} {words[n % 8]}", words[n % 8], "ab"[n % 2]) for n in range(200)]
+    data = pd.DataFrame(rows, columns=["text", "word", "label"])
+    assert ls.probe(tiny, data, span="word", layers=0)["control"][0] == 1
+
+
+def test_numbers_heads_and_pairs(tiny):
+    counts = [n % 7 for n in range(210)]
+    texts = [f"{n}" + " cat" * c + " dog" * (6 - c) for n, c in enumerate(counts)]
+    table = ls.probe(
+        tiny, pd.DataFrame({"text": texts, "label": counts}), kind="ridge", workspace="results"
+    )
+    predicted = ls.Workspace("results").results()[0].table("predictions")
+    assert (
+        0.9
+        < table["r2"][0]
+        == approx(r2_score(predicted["label"].astype(float), predicted["embed"]))
+    )
+    heads = ls.probe(tiny, animals(), site="heads", layers=1)
+    assert heads["component"].tolist() == ["embed", "L1H0", "L1H1", "L1H2", "L1H3"]
+
+    choose = random.Random(0)
+    pairs = [choose.choices(["cat", "dog"], k=2) for _ in range(300)]
+    rows = [(f"{n:03} {a} {b}", 4, 7, 8, 11, a == b) for n, (a, b) in enumerate(pairs)]
+    data = pd.DataFrame(rows, columns=["text", *"abcd", "label"])
+    assert ls.probe(tiny, data, span=["a,b", "c,d"], layers=0)["accuracy"][0] == 1
+
+
+def test_a_group_stays_on_one_side(tiny):
+    data = animals(200).assign(author=[f"writer {n % 10}" for n in range(200)])
+    ls.probe(tiny, data, group="author", layers=0, workspace="results")
+    tested = data["text"].isin(ls.Workspace("results").results()[0].table("predictions")["text"])
+    assert data["author"][tested].nunique() == 2 and tested.sum() >= 38
+
+
+def test_features_on_disk_give_the_same_table(tiny, monkeypatch):
+    in_memory = ls.probe(tiny, animals())
+    monkeypatch.setattr("layerscope.probes.features._BYTES_IN_MEMORY", 1000)
+    pd.testing.assert_frame_equal(ls.probe(tiny, animals()), in_memory)
+
+
+def test_a_task_emerges_where_it_gains_and_nowhere_if_it_does_not():
+    noise = np.random.default_rng(0).normal(0, 0.02, (6, 1001))
+    scores = np.array([0.5, 0.55, 0.7, 0.89, 0.92, 0.8])[:, None] + noise * (np.arange(1001) > 0)
+    rising = depth_summary(scores)
+    assert (rising["emerges"], rising["peak"]) == (2, 3) and rising["emerges_high"] == 3
+    assert np.isnan(depth_summary(0.5 + noise[:, :1] + noise * (np.arange(1001) > 0))["emerges"])
+
+
+def test_roles_and_the_commands_of_saved_probes(command):
+    printed = command("roles", "--max-tokens", 2500)
+    (result,) = ls.Workspace().results("roles")
+    assert printed.status == 0 and "L2MLP" in printed.out
+    assert result.table().groupby("task").size().tolist() == [4] * 9
+    assert "sarcasm" in (result.folder / "roles.svg").read_text()
+    assert command("probe", "intent", "--layers", 1).status == 0
+    assert "' rain'" in command("apply", "will it rain").out
+    assert "random_effect" in command("erase", "--layer", "embed", "--max-tokens", 200).out
+    text, unedited = command("generate", "Hi", "--steer", "music=90").out.split("Unedited:")
+    assert text.strip() != unedited.strip()

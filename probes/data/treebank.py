@@ -1,127 +1,85 @@
-"""Labelled text: words from CoNLL-U, or whole texts from a table."""
+"""CoNLL-U: a label for each word, or for each pair of a word and its head."""
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from random import Random
 
 import conllu
-import pandas as pd
 from conllu.exceptions import ParseException
 
-from ..lens.sources import file_type, open_text
-from ..lens.tables import Table, read_rows, source_name
-from ..lens.workspace import Location
-from ..models.errors import InputError
+from ...lens.sources import open_text
+from ...lens.workspace import Location
+from ...models.errors import InputError
+from .labelled import Label, Passage, Span, word_spans
 
 log = logging.getLogger(__name__)
 
-SAMPLES = Path(__file__).with_name("samples")
-SAMPLE_SETS = {"pos": SAMPLES / "pos.conllu", "sentiment": SAMPLES / "sentiment.csv"}
-MAX_ITEMS = 2_000_000
-_CONLLU_COLUMNS = ("form", "lemma", "upos", "xpos", "deprel")
-Span = tuple[int, int]
+_COLUMNS = ("form", "lemma", "upos", "xpos", "deprel")
+_Words = list[tuple[conllu.Token, Span]]
 
 
-class Item(NamedTuple):
-    text: int
-    span: Span | None  # of characters; None is the whole text
-    label: str
-
-
-@dataclass
-class Labelled:
-    name: str
-    texts: list[str] = field(default_factory=list)
-    places: list[str] = field(default_factory=list)  # each text's, for messages
-    documents: list[int] = field(default_factory=list)  # each text's
-    items: list[Item] = field(default_factory=list)
-
-    def add(
-        self, text: str, place: str, document: int, labels: list[tuple[Span | None, str]]
-    ) -> None:
-        self.items += [Item(len(self.texts), span, label) for span, label in labels]
-        self.texts.append(text)
-        self.places.append(place)
-        self.documents.append(document)
-        if len(self.items) > MAX_ITEMS:
-            raise InputError(f"{self.name} has more than the limit of {MAX_ITEMS:,} labels.")
-
-    def extend(self, other: "Labelled") -> None:
-        self.items += [item._replace(text=item.text + len(self.texts)) for item in other.items]
-        self.texts += other.texts
-        self.places += other.places
-        self.documents += other.documents
-
-
-def read_labelled(source: Table, text: str = "text", label: str | None = None) -> Labelled:
-    """`label` is a table's column, by default `label`, or a CoNLL-U column or feature (`upos`)."""
-    data = Labelled(source_name(source))
-    if isinstance(source, str):
-        source = SAMPLE_SETS.get(source, source)
-    if not isinstance(source, pd.DataFrame) and file_type(source) == ".conllu":
-        _read_conllu(data, source, label or "upos")
-    else:
-        label = label or "label"
-        for place, cells in read_rows(source, [text, label]):
-            for column in (text, label):
-                if not cells[column].strip():
-                    raise InputError(f"{place}, has an empty {column!r}.")
-            data.add(cells[text].strip(), place, 0, [(None, cells[label].strip())])
-    if not data.items:
-        raise InputError(f"{data.name} holds nothing with the label {label or 'upos'!r}.")
-    return data
-
-
-def _read_conllu(data: Labelled, path: Location, label: str) -> None:
-    document, n_unlabelled = 0, 0
+def read_treebank(path: Location, label: str, group: str | None = None) -> Iterator[Passage]:
+    """`group` is the key of a comment, which holds until the next comment with that key."""
+    number, n_unlabelled, current, random = 0, 0, None, Random(0)
     with open_text(path) as file:
         try:
-            for number, sentence in enumerate(conllu.parse_incr(file), 1):
-                document += any(key.startswith("newdoc") for key in sentence.metadata)
+            for sentence in conllu.parse_incr(file):
+                if group:
+                    current = sentence.metadata.get(group, current)
+                elif any(key.startswith("newdoc") for key in sentence.metadata):
+                    current = f"{path} {number}"
                 text, words = _aligned(sentence)
-                labels = [(span, _word_label(word, label)) for word, span in words]
-                kept: list[tuple[Span | None, str]] = [pair for pair in labels if pair[1] != "_"]
-                n_unlabelled += len(labels) - len(kept)
-                data.add(text, f"{data.name}, sentence {number}", document, kept)
+                if label.lower() in ("arc", "arc-label"):
+                    labels = list(_arcs(words, label.lower() == "arc-label", random))
+                else:
+                    labels = [Label((span,), _word_label(word, label)) for word, span in words]
+                kept = [each for each in labels if each.name != "_"]
+                number, n_unlabelled = number + 1, n_unlabelled + len(labels) - len(kept)
+                yield Passage(text, f"{path}, sentence {number}", kept, current)
         except (ParseException, KeyError) as error:
-            place = f"{data.name}, sentence {len(data.texts) + 1}"
-            raise InputError(f"{place}, is not valid CoNLL-U: {error}") from error
-    if n_unlabelled and data.items:
-        log.info("%s: %d words have no %s and are left out", data.name, n_unlabelled, label)
+            raise InputError(
+                f"{path}, sentence {number + 1}, is not valid CoNLL-U: {error}"
+            ) from error
+    if n_unlabelled:
+        log.info("%s: %d words have no %s and are left out", path, n_unlabelled, label)
 
 
 def _word_label(word: conllu.Token, label: str) -> str:
-    if label.lower() in _CONLLU_COLUMNS:
+    if label.lower() in _COLUMNS:
         return str(word.get(label.lower()) or "_")
-    features = {name.lower(): value for name, value in (word.get("feats") or {}).items()}
-    return str(features.get(label.lower()) or "_")
+    features = (word.get("misc") or {}) | (word.get("feats") or {})
+    return str({name.lower(): value for name, value in features.items()}.get(label.lower()) or "_")
 
 
-def _aligned(sentence: conllu.TokenList) -> tuple[str, list[tuple[conllu.Token, Span]]]:
+def _arcs(words: _Words, by_relation: bool, random: Random) -> Iterator[Label]:
+    """Each word and its head. Unless `by_relation`, each is set against a pair that is no arc and
+    lies as far apart, so that distance tells nothing."""
+    spans = {word["id"]: span for word, span in words}
+    arcs = {(word["id"], word["head"]): word["deprel"] for word, _ in words if word.get("head")}
+    for (dependent, head), relation in arcs.items():
+        if by_relation:
+            yield Label((spans[dependent], spans[head]), relation)
+            continue
+        shifted = [(n, n + head - dependent) for n in spans if n + head - dependent in spans]
+        if others := [(a, b) for a, b in shifted if (a, b) not in arcs and (b, a) not in arcs]:
+            a, b = random.choice(others)
+            yield Label((spans[dependent], spans[head]), "arc")
+            yield Label((spans[a], spans[b]), "no arc")
+
+
+def _aligned(sentence: conllu.TokenList) -> tuple[str, _Words]:
     """The sentence as it was written, and each word's characters in it."""
-    surface = list(_surface_tokens(sentence))
-    text = sentence.metadata.get("text") or ""
-    if "".join(text.split()) != "".join("".join(token["form"].split()) for token, _ in surface):
-        text = "".join(
-            token["form"] + ("" if (token.get("misc") or {}).get("SpaceAfter") == "No" else " ")
-            for token, _ in surface
-        ).rstrip()
-    characters = iter([at for at, character in enumerate(text) if not character.isspace()])
-
-    def take(form: str) -> Span:
-        taken = [next(characters) for _ in "".join(form.split())]
-        return (taken[0], taken[-1] + 1) if taken else (0, 0)
-
-    words = []
-    for token, parts in surface:
+    pieces: list[tuple[str, list[conllu.Token]]] = []
+    rebuilt = ""
+    for token, parts in _surface_tokens(sentence):
+        is_joined = (token.get("misc") or {}).get("SpaceAfter") == "No"
+        rebuilt += token["form"] + " " * (not is_joined)
         if "".join(part["form"] for part in parts) == token["form"]:
-            words += [(part, take(part["form"])) for part in parts]
+            pieces += [(part["form"], [part]) for part in parts]
         else:  # French "du" stands for "de le", so both words get all of it
-            span = take(token["form"])
-            words += [(part, span) for part in parts]
-    return text, words
+            pieces.append((token["form"], parts))
+    text, spans = word_spans([form for form, _ in pieces], sentence.metadata.get("text"), rebuilt)
+    return text, [(w, span) for (_, parts), span in zip(pieces, spans, strict=True) for w in parts]
 
 
 def _surface_tokens(

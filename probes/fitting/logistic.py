@@ -1,65 +1,50 @@
 """Multinomial logistic regression with an L2 penalty, on standardised features."""
 
-from dataclasses import dataclass
+from collections import deque
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..models.layers import linear
+from ...models.layers import linear
+from .basis import Basis
+
+Weights = Float[Tensor, "label column"]
+Logits = Float[Tensor, "label item"]
 
 # Values of scikit-learn's C. The search walks from the start for as long as it gains.
 _STRENGTHS = [10 ** (power / 2) for power in range(-10, 7)]
 _FIRST_TRIED = _STRENGTHS.index(0.01)
-_TOLERANCE, _SEARCH_TOLERANCE = 1e-7, 1e-4  # on the objective's change in one step
-_MAX_STEPS = 1000
 
-
-@dataclass(frozen=True)
-class LinearProbe:
-    """Acts on raw activations: the standardisation is folded in."""
-
-    weight: Float[Tensor, "label feature"]
-    bias: Float[Tensor, "label"]
-    c: float
-
-    def logits(self, features: Float[Tensor, "item feature"]) -> Float[Tensor, "item label"]:
-        return linear(features, self.weight, self.bias)
+# A fit ends when its last steps together gain less than this share of the objective. Small
+# problems cost little, so they go on for longer.
+_TOLERANCE_PER_ITEM, _TOLERANCES = 2e-9, (1e-7, 5e-5)
+_SEARCH_TOLERANCE = 1e-2
+_STEPS_JUDGED, _STEPS_REMEMBERED, _MAX_STEPS = 4, 20, 2000
 
 
 class LogisticFitter:
     """Minimises C * (summed cross-entropy) + |weights|^2 / 2, as scikit-learn does.
 
-    Activations are strongly correlated, which makes L-BFGS crawl. So it works in the eigenbasis
-    of their covariance, with each direction scaled by its expected curvature.
+    Activations are strongly correlated, which makes plain L-BFGS crawl. This one works on the axes
+    of their covariance, and scales each by its present curvature. Logits are linear in the
+    weights, so the length of a step costs no further pass over the features.
     """
 
-    def __init__(
-        self, features: Float[Tensor, "item feature"], labels: Int[Tensor, "item"], n_labels: int
-    ) -> None:
-        self._mean = features.mean(dim=0)
-        standard = features - self._mean
-        spread = torch.linalg.vector_norm(standard, dim=0) / len(features) ** 0.5
-        self._spread = torch.where(spread > 1e-6 * self._mean.abs() + 1e-30, spread, torch.inf)
-        standard /= self._spread
-        variances, basis = torch.linalg.eigh((standard.T @ standard / len(features)).cpu())
-        self._basis = basis.to(features.device).T.contiguous()
-        self._variances = F.pad(variances.clamp(min=0), (0, 1), value=1).to(features.device)
-        self._inputs = F.pad(linear(standard, self._basis), (0, 1), value=1)  # with the bias's 1
-        self._labels = labels
-        counts = labels.bincount(minlength=n_labels).clamp(min=1)
-        self._weights = features.new_zeros(n_labels, self._inputs.shape[1])
-        self._weights[:, -1] = (counts / counts.sum()).log()
+    def __init__(self, basis: Basis, labels: Int[Tensor, "item"], n_labels: int) -> None:
+        self._basis, self._labels = basis, labels
+        self._variances = F.pad(basis.variances, (0, 1), value=1)
+        self._weights = self._variances.new_zeros(n_labels, len(self._variances))
+        self._weights[:, -1] = labels.bincount(minlength=n_labels).clamp(min=1).log()
 
-    def choose_c(self, held_out: Bool[Tensor, "item"]) -> float:
-        """The strength whose fit to the other items gives the held-out ones the lowest loss."""
-        inputs, labels = self._inputs[~held_out], self._labels[~held_out]
-        checked, expected = self._inputs[held_out], self._labels[held_out]
+    def choose_c(self, n_fit: int) -> float:
+        """The strength whose fit to the first items gives the others the lowest loss."""
 
         def attempt(number: int) -> tuple[float, Tensor]:
-            weights = self._solve(inputs, labels, _STRENGTHS[number], _SEARCH_TOLERANCE)
-            return float(F.cross_entropy(linear(checked, weights), expected)), weights
+            weights = self._solve(slice(n_fit), _STRENGTHS[number], _SEARCH_TOLERANCE)
+            logits = self._logits(weights, slice(n_fit, None))
+            return float(F.cross_entropy(logits.T, self._labels[n_fit:])), weights
 
         best = _FIRST_TRIED
         lowest, self._weights = attempt(best)
@@ -73,43 +58,85 @@ class LogisticFitter:
                 break
         return _STRENGTHS[best]
 
-    def fit(self, c: float) -> LinearProbe:
-        self._weights = self._solve(self._inputs, self._labels, c, _TOLERANCE)
-        weight = self._weights[:, :-1] @ self._basis / self._spread
-        return LinearProbe(weight, self._weights[:, -1] - weight @ self._mean, c)
+    def fit(self, c: float) -> Weights:
+        least, most = _TOLERANCES
+        tolerance = min(max(_TOLERANCE_PER_ITEM * len(self._labels), least), most)
+        self._weights = self._solve(slice(None), c, tolerance)
+        return self._weights
 
-    def _solve(
-        self,
-        inputs: Float[Tensor, "item column"],
-        labels: Int[Tensor, "item"],
-        c: float,
-        tolerance: float,
-    ) -> Float[Tensor, "label column"]:
-        n_items, start = len(inputs), self._weights
+    def _logits(self, weights: Weights, items: slice) -> Logits:
+        basis = self._basis
+        return linear(weights[:, :-1] @ basis.axes, basis.standard[items]).add_(weights[:, -1:])
+
+    def _solve(self, items: slice, c: float, tolerance: float) -> Weights:
+        features, labels = self._basis.standard[items], self._labels[None, items]
+        n_items, weights = len(features), self._weights
         # With two labels, each row carries half of the one weight vector that is meant.
-        penalty = torch.full_like(self._variances, (2 if len(start) == 2 else 1) / (c * n_items))
+        penalty = torch.full_like(self._variances, (2 if len(weights) == 2 else 1) / (c * n_items))
         penalty[-1] = 0
-        probabilities = linear(inputs, start).softmax(dim=1)
-        curvature = (probabilities * (1 - probabilities)).mean(dim=0).clamp(min=1e-6)
-        scale = (curvature[:, None] * self._variances + penalty).rsqrt()
-        move = torch.zeros_like(start)
-        everyone = torch.arange(n_items, device=inputs.device)
 
-        def objective() -> Tensor:
-            weights = start + scale * move
-            log_probabilities = linear(inputs, weights).log_softmax(dim=1)
-            loss = -log_probabilities[everyone, labels].mean()
-            errors = log_probabilities.clamp_(min=-60).exp_()  # subnormal numbers are slow
-            errors[everyone, labels] -= 1
-            move.grad = scale * (errors.T @ inputs / n_items + penalty * weights)
-            return loss + (penalty * weights**2).sum() / 2
+        def evaluate(weights: Weights, logits: Logits) -> tuple[float, Logits]:
+            logs = logits.log_softmax(dim=0)
+            loss = -logs.gather(0, labels).mean() + (penalty * weights**2).sum() / 2
+            return float(loss), logs.clamp_(min=-40).exp_()  # subnormal numbers are slow
 
-        optimiser = torch.optim.LBFGS(
-            [move],
-            max_iter=_MAX_STEPS,
-            history_size=10,
-            tolerance_change=tolerance,
-            line_search_fn="strong_wolfe",
-        )
-        optimiser.step(lambda: torch.no_grad()(objective)())
-        return start + scale * move
+        logits, memory = self._logits(weights, items), _Memory()
+        objective, probabilities = evaluate(weights, logits)
+        recent = deque([objective], _STEPS_JUDGED + 1)
+        for _ in range(_MAX_STEPS):
+            errors = probabilities.scatter_add(0, labels, -torch.ones_like(logits[:1]))
+            slopes = [linear(errors @ features, self._basis.axes), errors.sum(dim=1, keepdim=True)]
+            gradient = torch.cat(slopes, dim=1) / n_items + penalty * weights
+            doubt = (probabilities * (1 - probabilities)).mean(dim=1, keepdim=True).clamp(min=1e-6)
+            direction = memory.direction(weights, gradient, doubt * self._variances + penalty)
+
+            # Newton's step along the direction, halved until it gains.
+            change = self._logits(direction, items)
+            weighted = probabilities * change
+            spread = (weighted * change).sum(dim=0) - weighted.sum(dim=0) ** 2
+            curvature = spread.mean() + (penalty * direction**2).sum()
+            length = float((gradient * direction).sum() / curvature.clamp(min=1e-30))
+            for _ in range(20):
+                trial = weights - length * direction, logits.add(change, alpha=-length)
+                objective, probabilities = evaluate(*trial)
+                if objective < recent[-1]:
+                    break
+                length /= 2
+            else:  # float32 can tell no more
+                break
+            weights, logits = trial
+            recent.append(objective)
+            if len(recent) > _STEPS_JUDGED and recent[0] - objective < tolerance * objective:
+                break
+        return weights
+
+
+class _Memory:
+    """L-BFGS's two loops, around a diagonal guess at the curvature that may change at each step."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Tensor, Tensor] | None = None
+        self._steps: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=_STEPS_REMEMBERED)
+
+    def direction(self, weights: Weights, gradient: Weights, curvature: Weights) -> Weights:
+        def guess(vector: Tensor) -> Tensor:
+            """Adding one vector to every label's weights changes nothing, so none is added."""
+            scaled = vector.view_as(curvature) / curvature
+            return (scaled - scaled.mean(dim=0)).flatten()
+
+        now = weights.flatten(), gradient.flatten()
+        if self._last:
+            move, turn = now[0] - self._last[0], now[1] - self._last[1]
+            if (product := float(move @ turn)) > 0:
+                self._steps.append((move, turn, product))
+        self._last, rest, shares = now, (gradient - gradient.mean(dim=0)).flatten(), []
+        for move, turn, product in reversed(self._steps):
+            shares.append(float(move @ rest) / product)
+            rest.sub_(turn, alpha=shares[-1])
+        direction = guess(rest)
+        if self._steps:
+            _, turn, product = self._steps[-1]
+            direction *= product / max(float(turn @ guess(turn)), 1e-30)
+        for move, turn, product in self._steps:
+            direction.add_(move, alpha=shares.pop() - float(turn @ direction) / product)
+        return direction.view_as(weights)

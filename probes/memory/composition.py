@@ -39,7 +39,12 @@ class Composition:
         self.model, self.survey, self.random = model, survey, random
         self.cases: list[pd.DataFrame] = []
 
-    def watch(self, records: dict[Site, Activations], windows: Int[Tensor, "prefix"]) -> None:
+    def watch(
+        self,
+        records: dict[Site, Activations],
+        windows: Int[Tensor, "prefix"],
+        following: Int[Tensor, "prefix"],
+    ) -> None:
         """The records at `neurons` are coefficients. A null takes the neighbouring prefix's."""
         n_layers = self.model.config.n_layers
         final = _top(self.model.unembed(records[Site("resid_post", n_layers - 1)]))
@@ -65,6 +70,8 @@ class Composition:
                 "overruled_by_norm": (step.before == output) & ~kept,
                 "refinement": step.before == final,
                 "refinement_null": step.before == final.roll(1),
+                # Any residual stream nears its own last state, even one of random weights.
+                "true_token_on_top": step.before == following,
                 "final_probability": step.final_probability,
                 "saturation": saturates[layer],
                 "elimination": (worst == layer) & (step.fall > 0),

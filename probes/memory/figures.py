@@ -109,7 +109,11 @@ FIGURES = {
         "probability that it gives it. The null takes another prefix's prediction.",
         "share or probability",
         ".0%",
-        {"refinement": "already on top", "final_probability": "its probability"},
+        {
+            "refinement": "already on top",
+            "final_probability": "its probability",
+            "true_token_on_top": "true token on top",
+        },
         "another prefix's",
     ),
     "breakdown": Figure(

@@ -13,7 +13,7 @@ KEYS, VALUES, RISE, CAUSAL, ONE_PATTERN, REFINES = (
     "Keys detect patterns.",
     "In the upper layers, values promote the token that follows their trigger.",
     "Agreement rises with depth.",
-    "A memory that fires helps to predict the true next token.",
+    "A memory that fires helps the true next token more than a matched neuron does.",
     "A neuron is one pattern.",
     "The residual stream refines the prediction from layer to layer.",
 )
@@ -38,7 +38,7 @@ def findings(table: pd.DataFrame) -> list[Finding]:
     ) -> Finding:
         first, second = get(measure, high), get(measure, low)
         what = (
-            f"{what} is {first.value:{spec}} in the {high} and {second.value:{spec}} in the {low}. "
+            f"{what} is {first.value:{spec}} ({high}) against {second.value:{spec}} ({low}). "
             "The difference"
         )
         return judged(claim, first.minus(second), bar, spec, what)
@@ -103,12 +103,12 @@ def findings(table: pd.DataFrame) -> list[Finding]:
         ),
         trend(
             REFINES,
-            "refinement",
+            "true_token_on_top",
             UPPER,
             LOWER,
-            0.1,
-            ".0%",
-            "The share of residuals that already have the final prediction",
+            0.05,
+            ".1%",
+            "The share of residuals whose top token is the true next one",
         ),
         judged(
             "Sub-updates work by promoting tokens, more than by eliminating them.",

@@ -85,7 +85,9 @@ def measure_held_out(
             routers: dict[int, Activations] = {}
             at_prefixes: dict[Site, Activations] = {}
             watch(model, batch, sites, read)
-            composition.watch(at_prefixes, numbers[prefixes])
+            composition.watch(
+                at_prefixes, numbers[prefixes], batch.ids[rows, positions + 1][prefixes]
+            )
             advance(int(batch.mask.sum()))
     for test in (composition, causal, middle):
         test.measure(measures)

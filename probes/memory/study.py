@@ -1,6 +1,7 @@
 """`memory`: every test of the key-value memory claim, with a report of what held."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,11 @@ from ...lens.defaults import DEFAULT_WORKSPACE
 from ...lens.index import building
 from ...lens.index.reading import open_index
 from ...lens.index.survey import Survey
-from ...lens.workspace import Location, Workspace, describe
+from ...lens.workspace import Location, Workspace, describe, finish
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range
 from .. import report
-from ..labelled import SAMPLES
+from ..data.labelled import SAMPLES
 from .figures import FIGURES
 from .findings import findings
 from .held_out import choose_windows, measure_held_out
@@ -97,18 +98,15 @@ def memory(
     }
     settings |= {"test_tokens": test_tokens, "keys": keys, "seed": seed}
     content = [stored.manifest["data_hash"], windows]
-    table.attrs = describe("memory", model, stored.manifest["data"], content, settings)
-    table.attrs |= {"fingerprint": fingerprint, "setting": setting}
-    table.attrs["findings"] = [finding._asdict() for finding in findings(table)]
-    with store.draft() as draft:
-        neurons.to_parquet(draft / "neurons.parquet", index=False)
-        _write_figures(table, draft)
-        result = store.publish(draft, table)
-    log.info("The figures are in %s", result.folder / report.REPORT_FILE)
+    manifest = describe("memory", model, stored.manifest["data"], content, settings)
+    manifest |= {"setting": setting, "findings": [each._asdict() for each in findings(table)]}
+    finish(table, manifest, model, workspace, partial(_write_files, table, neurons))
+    log.info("The figures are in %s", Path(table.attrs["folder"], report.REPORT_FILE))
     return table
 
 
-def _write_figures(table: pd.DataFrame, folder: Path) -> None:
+def _write_files(table: pd.DataFrame, neurons: pd.DataFrame, folder: Path) -> None:
+    neurons.to_parquet(folder / "neurons.parquet", index=False)
     parts = [
         report.paragraph(table.attrs["setting"]),
         *map(report.finding, table.attrs["findings"]),

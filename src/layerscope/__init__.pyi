@@ -37,5 +37,9 @@ from .models.config import Rotary as Rotary
 from .models.decoder import Decoder as Decoder
 from .models.errors import InputError as InputError
 from .probes.collecting import collect as collect
+from .probes.erasing import erase as erase
 from .probes.memory.study import memory as memory
 from .probes.probing import probe as probe
+from .probes.roles import roles as roles
+from .probes.saved import apply as apply
+from .probes.saved import open_probe as open_probe

@@ -1,5 +1,6 @@
 """The `generate` command, and the spelling of edits on a command line."""
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -36,6 +37,11 @@ def generate(
         list[str] | None,
         _edits_option("--add", "L6RESID=4*FILE.npy", "Add a number or a saved direction."),
     ] = None,
+    steer: Annotated[
+        list[str] | None, _edits_option("--steer", "LABEL=4", "Add a saved probe's direction.")
+    ] = None,
+    probe: o.Probe = None,
+    layer: o.ProbeLayer = None,
     positions: Annotated[str, Option(help="Where edits act: all, text, last, or numbers.")] = "all",
     seed: o.Seed = 0,
     model: o.Model = o.MODEL,
@@ -55,6 +61,12 @@ def generate(
     for make, specs in ((ls.replace, fixed), (ls.scale, scale), (ls.add, add)):
         edits += [_parse_edit(make, spec, positions) for spec in specs or ()]
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    for spec in steer or ():
+        opened = ls.open_probe(loaded, probe, layer=layer, workspace=workspace)
+        label, _, strength = spec.rpartition("=")
+        if not re.fullmatch(r"[-+]?\d*\.?\d+", strength):
+            raise InputError(f"{excerpt(spec)} should be LABEL=NUMBER.")
+        edits.append(opened.steer(label or "value", float(strength), positions))
     streams, waiting = len(prompts) == 1 and not json, prompts[:1]
 
     def show(_: int, piece: str) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from ..lens.display import visible
 from ..models.errors import InputError
-from . import browsing, generating, interventions, reading, studies
+from . import browsing, generating, interventions, probing, reading, studies
 
 app = typer.Typer(
     help="Record, probe, ablate and browse the inside of a Transformer.",
@@ -16,7 +16,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (browsing.app, reading.app, interventions.app, studies.app, generating.app):
+for commands in (
+    browsing.app,
+    probing.app,
+    reading.app,
+    interventions.app,
+    studies.app,
+    generating.app,
+):
     app.add_typer(commands)
 
 

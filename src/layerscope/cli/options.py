@@ -50,6 +50,10 @@ MaxTokens = Annotated[
     int | None, Option(help="Read only this much of the corpus.", show_default="all")
 ]
 Index = Annotated[str | None, Option(help="An index's name.", show_default="newest")]
+Probe = Annotated[str | None, Option(help="A probe result's name.", show_default="newest")]
+ProbeLayer = Annotated[
+    str | None, Option("--layer", help="The probe's layer or head.", show_default="its best")
+]
 Untrained = Annotated[
     bool,
     Option("--untrained", help="Use random weights, as a control.", rich_help_panel=_MODEL),
@@ -68,7 +72,10 @@ Memory = Annotated[
     float | None,
     Option(help="Working memory for batches.", show_default="1, or half of a GPU's free memory"),
 ]
-TASK_HELP = "ioi, induction, greater-than, agreement, facts, or a table of prompt and answer."
+TASK_HELP = (
+    "ioi, induction, greater-than, agreement, facts, the public blimp or relations, or a table of "
+    "prompt and answer."
+)
 Task = Annotated[str, Option(help=TASK_HELP, rich_help_panel=_TASK)]
 PromptColumn = Annotated[str, Option(help="The column of prompts.", rich_help_panel=_TASK)]
 AnswerColumn = Annotated[str, Option(help="The column of answers.", rich_help_panel=_TASK)]
@@ -87,5 +94,9 @@ ExactAnswers = Annotated[
 ]
 Rows = Annotated[
     int | None,
-    Option(help="Use the first N rows.", show_default="all; 32 if built in", rich_help_panel=_TASK),
+    Option(
+        help="Use the first N rows.",
+        show_default="all; 32 if built in; 100 if public",
+        rich_help_panel=_TASK,
+    ),
 ]

@@ -27,17 +27,8 @@ _QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "piece", 
 # These stand once above the table where all of its rows agree.
 _HEADINGS = (
     *("mode", "positions", "metric", "baseline", "direction", "clean", "corrupted", "to", "total"),
-    *(
-        "majority",
-        "n_train",
-        "n_test",
-        "screened",
-        "estimate_correlation",
-        "relation",
-        "found",
-        "projection",
-        "predicted",
-    ),
+    *("majority", "embedding", "mean_mae", "n_train", "n_test", "probe", "at"),
+    *("screened", "estimate_correlation", "relation", "found", "projection", "predicted"),
 )
 
 

@@ -1,0 +1,1 @@
+"""Labelled text: its readers, the named public sets and the built-in samples."""

@@ -1,0 +1,82 @@
+"""Tables: a label for each row's text, or for one or two spans of it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from ...lens.tables import MissingColumn, Row, Table, read_rows, source_name
+from ...lens.tasks.answers import occurrences
+from ...models.errors import InputError, excerpt
+from .labelled import Label, Passage, Span
+
+log = logging.getLogger(__name__)
+
+_ROWS_LOOKED_AT = 1000
+
+
+def read_table(
+    source: Table,
+    text: str | None = None,
+    label: str | None = None,
+    spans: Sequence[str] = (),
+    group: str | None = None,
+) -> Iterator[Passage]:
+    """A span is the column of its words, or two columns of offsets, as in `start,end`."""
+    if len(spans) > 2:
+        raise InputError("A label belongs to one span or to two, not more.")
+    offsets = [[name.strip() for name in span.split(",")] for span in spans]
+    others = [name for names in offsets for name in names] + ([group] if group else [])
+    if not (text or label or others):
+        text, label = _default_columns(source)
+    text, label = text or "text", label or "label"
+    for row in read_rows(source, [text, label, *others]):
+        for column in (text, label, *others):
+            if not row.cells[column].strip():
+                raise InputError(f"{row.place}, has an empty {column!r}.")
+        content = row.cells[text] if spans else row.cells[text].strip()
+        found = tuple(_span(row, content, names) for names in offsets)
+        labels = [Label(found, row.cells[label].strip())]
+        yield Passage(content, row.place, labels, row.cells[group].strip() if group else None)
+
+
+def _default_columns(source: Table) -> tuple[str, str]:
+    """Two columns have no header if the first row's label comes again, as a name would not."""
+    try:
+        next(read_rows(source, ["text", "label"]), None)
+    except MissingColumn as missing:
+        try:
+            rows = [row.cells for row in islice(read_rows(source, "12", "3"), _ROWS_LOOKED_AT)]
+        except InputError:
+            raise missing from None
+        label, text = sorted("12", key=lambda column: len({row[column] for row in rows}))
+        if any(row["3"] for row in rows) or [r[label] for r in rows].count(rows[0][label]) < 2:
+            raise InputError(
+                f"{missing} Name them with `--text` and `--label`, by number if it has no header."
+            ) from None
+        log.info(
+            "%s has no header. Column %s is read as text, and %s as labels.",
+            source_name(source),
+            text,
+            label,
+        )
+        return text, label
+    return "text", "label"
+
+
+def _span(row: Row, text: str, columns: list[str]) -> Span:
+    cells = [row.cells[column].strip() for column in columns]
+    if len(cells) == 1:
+        if len(found := occurrences(cells[0], text)) != 1:
+            raise InputError(
+                f"In {row.place}, {excerpt(cells[0])} stands {len(found)} times in the text. Give "
+                "columns of offsets, as in `--span start,end`."
+            )
+        return found[0]
+    numbers = [int(cell) for cell in cells if cell.isdecimal()]
+    if len(numbers) != 2 or not numbers[0] < numbers[1] <= len(text):
+        raise InputError(
+            f"In {row.place}, {excerpt(','.join(cells))} is no span of its {len(text)} characters. "
+            "Offsets count from 0, and the end is left out."
+        )
+    start, end = numbers
+    return start, start + len(text[start:end].rstrip())

@@ -1,0 +1,1 @@
+"""Fitting linear probes and erasers to a matrix of features."""

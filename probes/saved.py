@@ -1,0 +1,175 @@
+"""Fitted probes in the workspace, and their uses: reading new text, steering and erasing."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..lens.defaults import DEFAULT_WORKSPACE
+from ..lens.edits import Change, Edit
+from ..lens.positions import Positions
+from ..lens.recording import run
+from ..lens.workspace import Location, Result, Workspace, describe, finish
+from ..models.call import Activations
+from ..models.decoder import Decoder
+from ..models.errors import InputError, check_choice
+from ..models.sites import Site
+from .fitting.basis import Affine
+from .fitting.closed_form import Eraser
+from .layerwise import Fit
+from .splits import Problem
+
+_FILE = "probes.safetensors"
+
+
+def save_probes(problem: Problem, fits: list[Fit], folder: Path) -> None:
+    """`predictions` has a row for each test item, and a column for each probe."""
+    data = problem.data
+    items = [data.items[n] for n in problem.test]
+    columns: dict[str, object] = {
+        "text": pd.Categorical([data.passages[item.passage].text for item in items]),
+        "span": [" | ".join(data.words(item)) for item in items],
+        "label": [item.label for item in items],
+    }
+    tensors: dict[str, Tensor] = {}
+    for fit in fits:
+        named = (
+            fit.predicted
+            if problem.is_numeric
+            else pd.Categorical.from_codes(fit.predicted, pd.Index(problem.labels))
+        )
+        columns[str(fit.place)] = named
+        if fit.eraser:
+            parts = fit.probe._asdict() | fit.eraser._asdict()
+            tensors |= {
+                f"{fit.place}.{name}": t.cpu().contiguous().clone() for name, t in parts.items()
+            }
+    pd.DataFrame(columns).to_parquet(folder / "predictions.parquet", index=False)
+    if tensors:
+        save_file(tensors, folder / _FILE)
+
+
+class Probe:
+    """One saved probe. `place` is `embed`, a layer's number or a head, by default the best one."""
+
+    def __init__(self, model: Decoder, result: Result, place: str | int | None = None) -> None:
+        if not (result.folder / _FILE).exists():
+            raise InputError(
+                f"{result.name} holds no weights to use. Probes on pairs of spans keep none; "
+                "for others, run `layerscope probe` again."
+            )
+        self.model, self.result, table = model, result, result.table()
+        self.labels: list[str] = result.manifest["labels"]
+        self.options = result.manifest["options"]
+        places = table.get("component", table["layer"]).tolist()
+        best = table["r2" if self.options["kind"] == "ridge" else "accuracy"].fillna(0).argmax()
+        wanted = places[int(best)] if place is None else str(place)
+        self.place: str = wanted if wanted == "embed" else wanted.upper()
+        check_choice("layer or head", self.place, places)
+        layer, name = table["layer"][places.index(self.place)], self.options["site"]
+        self.head = int(self.place.partition("H")[2]) if "H" in self.place else None
+        self.site = (
+            Site("embed", 0)
+            if layer == "embed"
+            else Site("z" if name == "heads" else name, int(layer))
+        )
+        try:
+            with safe_open(result.folder / _FILE, "pt") as file:
+                stored = [
+                    file.get_tensor(f"{self.place}.{n}") for n in Affine._fields + Eraser._fields
+                ]
+        except SafetensorError as error:
+            raise InputError(f"The result {result.folder} is damaged: {error}") from error
+        self.linear, self.eraser = Affine(*stored[:2]), Eraser(*stored[2:])
+
+    @torch.no_grad()
+    def apply(self, text: str) -> pd.DataFrame:
+        """A row for each token. A probe of whole texts reads the mean of the tokens so far."""
+        result = run(self.model, text, record=[self.site], bos=self.options["bos"])
+        record = result.records[self.site][0, 1:].float().cpu()
+        if not len(record):
+            raise InputError("The text has no token past the first position.")
+        features = record.flatten(1) if self.head is None else record[:, self.head]
+        if self.result.manifest["spans"] == 0:
+            features = features.cumsum(dim=0) / torch.arange(1, len(features) + 1)[:, None]
+        outputs = self.linear(features.contiguous())
+        tokens = self.model.tokenizer.vocabulary.labels(result.ids[0].tolist())[1:]
+        table = pd.DataFrame({"position": range(1, len(tokens) + 1), "token": tokens})
+        if self.options["kind"] == "ridge":
+            return table.assign(value=outputs[:, 0].numpy())
+        table["label"] = np.array(self.labels, object)[outputs.argmax(dim=1).numpy()]
+        if self.options["kind"] == "means":  # distances to means are no probabilities
+            return table
+        probabilities = outputs.softmax(dim=1)
+        return table.assign(
+            probability=probabilities.amax(dim=1).numpy(),
+            probabilities=pd.Series(probabilities.tolist()),
+        )
+
+    def direction(self, label: str = "value") -> Float[Tensor, "feature"]:
+        """From the mean activation to the label's mean. For numbers, the change for each unit."""
+        check_choice("label", label, self.labels)
+        return self.eraser.directions[self.labels.index(label)].clone()
+
+    def steer(
+        self, label: str = "value", strength: float = 1.0, positions: Positions = "text"
+    ) -> Edit:
+        """An edit that adds the label's direction, `strength` times."""
+        vector = strength * self.direction(label)
+        return self.edit(f"steer to {label} by {strength}", lambda x: x + vector.to(x), positions)
+
+    def erase(self, positions: Positions = "text") -> Edit:
+        """An edit after which no linear map tells the labels apart in the training data."""
+        return self.edit("erase", self.eraser.remove, positions)
+
+    def edit(self, name: str, change: Change, positions: Positions = "text") -> Edit:
+        """An edit that changes the features that this probe reads."""
+        target = self.site if self.head is None else self.place
+
+        def flatly(values: Activations) -> Activations:
+            return change(values.flatten(2)).view_as(values)
+
+        return Edit(f"{name} ({self.result.name})", target, flatly, positions)
+
+
+def open_probe(
+    model: Decoder,
+    probe: str | None = None,
+    *,
+    layer: str | int | None = None,
+    workspace: Location = DEFAULT_WORKSPACE,
+) -> Probe:
+    """The model's newest probe result or the one named, at a layer or head, by default its best."""
+    own = Workspace(workspace).results("probe", fingerprint=model.fingerprint())
+    for result in own:
+        if probe in (None, result.name):
+            return Probe(model, result, layer)
+    held = (
+        f"It holds: {', '.join(r.name for r in own)}."
+        if own
+        else "Fit one with `layerscope probe`."
+    )
+    named = f" named {probe!r}" if probe else ""
+    raise InputError(f"{workspace} has no probe{named} of these weights. {held}")
+
+
+def apply(
+    model: Decoder,
+    text: str,
+    *,
+    probe: str | None = None,
+    layer: str | int | None = None,
+    workspace: Location = DEFAULT_WORKSPACE,
+) -> pd.DataFrame:
+    """Read a text token by token with a saved probe. `probabilities` follows `attrs["labels"]`."""
+    opened = open_probe(model, probe, layer=layer, workspace=workspace)
+    options = {"text": text, "probe": opened.result.name, "layer": opened.place}
+    manifest = describe("apply", model, "", text, options) | {"labels": opened.labels}
+    return finish(
+        opened.apply(text).assign(probe=opened.result.name, at=opened.place), manifest, model, None
+    )
