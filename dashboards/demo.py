@@ -36,7 +36,12 @@ def demo(
         ("Indexing neurons on the sample corpus", "index", corpus, partial(index, model)),
         ("Probing for part of speech", "probe", "pos", partial(probe, model)),
         ("Probing for sentiment", "probe", "sentiment", partial(probe, model)),
-        ("Ablating every head on the IOI task", "ablate", "ioi", partial(ablate, model, "heads")),
+        (
+            "Ablating every head on the IOI task",
+            "ablate",
+            "ioi",
+            partial(ablate, model, "heads", rows=12),
+        ),
     ]
     for number, (title, kind, data, experiment) in enumerate(steps, 1):
         is_done = (kind, data) in done
@@ -44,7 +49,10 @@ def demo(
         if not is_done:
             experiment(data, seed=seed, workspace=workspace)
     if dashboard:
-        server.dashboard(workspace, port=port, model=model.name)
+        dtype = str(model.dtype).removeprefix("torch.")
+        server.dashboard(
+            workspace, port=port, model=model.name, device=str(model.device), dtype=dtype
+        )
 
 
 def _is_whole_default(options: dict[str, object], n_layers: int) -> bool:

@@ -1,33 +1,40 @@
 """The frame around every page: navigation, the choice of model, and error messages."""
 
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 
 import streamlit as st
 
 from ..lens.workspace import Workspace
-from ..models.errors import InputError
-from . import ablation, neurons, overview, probes
-from .markup import STYLE
-from .widgets import View, message
+from ..models.config import DEFAULT_MODEL
+from .html import STYLE
+from .view import View
+from .widgets import NEXT_PAGE, section
 
-_PAGES = {"Overview": overview, "Neurons": neurons, "Probes": probes, "Ablation": ablation}
+_PAGES = ("overview", "neurons", "prompt", "heads", "ablation", "probes", "memory")
 
 
-def show(workspace: str, first_model: str = "") -> None:
-    st.set_page_config(page_title="layerscope", layout="wide", initial_sidebar_state=250)
+def show(workspace: str, first_model: str, device: str, dtype: str) -> None:
+    st.set_page_config(page_title="layerscope", layout="wide", initial_sidebar_state=220)
     st.html(STYLE)
     results = Workspace(workspace).results()
-    models = list(dict.fromkeys(result.manifest["model"] for result in results))
-    models.sort(key=lambda name: name != first_model)
-    model = (
-        st.sidebar.selectbox("Model", models, key="model", bind="query-params") if models else None
-    )
-    view = View([result for result in results if result.manifest["model"] == model])
-    pages = [
-        st.Page(partial(module.show, view), title=title, url_path=title.lower())
-        for title, module in _PAGES.items()
-    ]
-    try:
-        st.navigation(pages).run()
-    except InputError as error:
-        message(str(error), kind="error")
+    names = [first_model, *(result.manifest["model"] for result in results)]
+    models = list(dict.fromkeys(filter(None, names))) or [DEFAULT_MODEL]
+    model = st.sidebar.selectbox("Model", models, key="model", bind="query-params")
+    own = [result for result in results if result.manifest["model"] == model]
+    view = View(Path(workspace), model, own, device or None, dtype)
+    pages = {
+        name: st.Page(partial(_show_page, name, view), title=name.title(), url_path=name)
+        for name in _PAGES
+    }
+    present = st.navigation(list(pages.values()))
+    if followed := st.session_state.pop(NEXT_PAGE, None):
+        st.switch_page(pages[followed[0]], query_params=followed[1])
+    with section():
+        present.run()
+
+
+def _show_page(name: str, view: View) -> None:
+    """A page is imported when it is opened, so that browsing an index never waits for torch."""
+    import_module(f".pages.{name}", __package__).show(view)

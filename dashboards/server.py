@@ -21,6 +21,8 @@ _SETTINGS = [
     "--server.baseUrlPath=",
     "--server.showEmailPrompt=false",
     "--server.fileWatcherType=none",
+    "--runner.magicEnabled=false",
+    "--runner.postScriptGC=false",  # with torch loaded, a collection delays every click
     "--browser.gatherUsageStats=false",
     f"--browser.serverAddress={_HOST}",
     "--client.showErrorDetails=none",
@@ -36,8 +38,13 @@ def dashboard(
     *,
     port: int | None = None,
     model: str | None = None,
+    device: str | None = None,
+    dtype: str = "float32",
 ) -> None:
-    """Serve a workspace until interrupted. The results of `model` open first."""
+    """Serve a workspace until interrupted. The results of `model` open first.
+
+    A model is loaded, onto `device`, only when a page first needs it.
+    """
     folder, port = Path(workspace).expanduser().resolve(), free_port(port)
     if folder.is_file():
         raise InputError(f"The workspace {folder} is a file, not a folder.")
@@ -45,7 +52,7 @@ def dashboard(
     # script has a folder to itself because Streamlit puts that folder there.
     script = Path(__file__).with_name("app") / "layerscope_app.py"
     command = [sys.executable, "-P", "-m", "streamlit", "run", str(script), *_SETTINGS]
-    command += [f"--server.port={port}", "--", str(folder), model or ""]
+    command += [f"--server.port={port}", "--", str(folder), model or "", device or "", dtype]
     with subprocess.Popen(command, stdout=sys.__stderr__) as server:
         try:
             while server.poll() is None and not _is_listening(port):

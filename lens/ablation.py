@@ -98,15 +98,17 @@ def ablate(
         sweep = replace(sweep, metric=metric)
         metric_name = "KL" if metric == "kl" else getattr(metric, "__name__", "function")
     orders = _random_orders(model, chosen, seed) if together else []
-    reference_name = None
+    reference_names = None
     if mode == "mean":
-        sequences, reference_name = [e.prompt for e in scored.examples], "the prompts"
+        sequences = [example.prompt for example in scored.examples]
         if reference is not None:
             reader = CorpusReader(reference, documents, text)
             sequences = [window.ids for window in reader.windows(model, context, bos)]
-            reference_name = ", ".join(reader.names)
+            reference_names = reader.names
         log.info(
-            "The mean is over %s: %d tokens", reference_name, sum(len(s) - 1 for s in sequences)
+            "The mean is over %s: %d tokens",
+            ", ".join(reference_names or ["the prompts"]),
+            sum(len(s) - 1 for s in sequences),
         )
         sites = {component.site for order in (chosen, *orders) for component in order}
         sweep = replace(sweep, means=site_means(model, sites, sequences))
@@ -119,12 +121,14 @@ def ablate(
     table = table.assign(mode=mode, positions=positions_name(positions), metric=metric_name)
     options = {
         **{"components": names, "mode": mode, "positions": positions, "layers": layers},
-        **{"top": top, "together": together, "metric": metric_name, "reference": reference_name},
+        **{"top": top, "together": together, "metric": metric_name, "reference": reference_names},
         **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
         **{"context": context, "documents": documents, "text": text},
+        **{"corpus": None if corpus is None else CorpusReader(corpus).names},
         **{"bos": bos, "seed": seed, **asdict(columns)},
     }
     manifest = describe("ablate", model, scored.name, scored.content(), options)
+    manifest["prompts"] = scored.prompts(model)
     return finish(table, manifest | table.attrs, model, workspace)
 
 

@@ -11,7 +11,7 @@ Chart = alt.Chart | alt.LayerChart
 
 # After blue and orange come colours of Okabe and Ito's set, for colour-blind readers.
 SERIES = [NEGATIVE, POSITIVE, "#009e73", "#cc79a7", "#56b4e9", "#b8a000", "#8c6bb1", "#a0522d"]
-GREY, _FAINT = "#888888", "#88888814"
+GREY = "#888888"
 INK = "currentColor"  # the text colour of the page or report, in a light or a dark theme
 PICK = "pick"  # the name of the selection that a click makes
 
@@ -58,39 +58,6 @@ def lines(
     return alt.LayerChart(layer=layers, height=height)
 
 
-def grid(
-    cells: pd.DataFrame,
-    x: str,
-    y: str,
-    value: str,
-    *,
-    pick: str | None = None,
-    signed: bool = True,
-    spec: str = ".3f",
-    height: int | None = None,
-) -> alt.Chart:
-    """A heat map whose axes keep the order of the rows. A click picks the column `pick`."""
-    numbers = [name for name in (value, "low", "high") if name in cells]
-    labels = list(dict.fromkeys(filter(None, (pick, x, y))))
-    colour = (
-        _diverging(cells[value])
-        if signed
-        else alt.Scale(range=[_FAINT, NEGATIVE], interpolate="rgb")
-    )
-    rows = list(dict.fromkeys(cells[y]))
-    chart: alt.Chart = (
-        alt.Chart(cells[labels + numbers], height=height or min(110 + 26 * len(rows), 720))
-        .mark_rect(cursor="pointer" if pick else "default", stroke="#8883", strokeWidth=0.5)
-        .encode(
-            x=alt.X(f"{x}:O", sort=list(dict.fromkeys(cells[x])), axis=_axis_for(cells[x])),
-            y=alt.Y(f"{y}:O", sort=rows, axis=alt.Axis(labelLimit=200)),
-            color=alt.Color(f"{value}:Q", scale=colour, legend=alt.Legend(format=spec)),
-            tooltip=[*labels, *_numbers(numbers, spec)],
-        )
-    )
-    return chart.add_params(alt.selection_point(PICK, fields=[pick])) if pick else chart
-
-
 def bars(
     rows: pd.DataFrame, label: str, value: str, *, title: str = "", spec: str = ".3f"
 ) -> alt.LayerChart:
@@ -111,20 +78,8 @@ def bars(
     return alt.LayerChart(layer=layers, height=70 + 24 * len(rows))
 
 
-def _diverging(values: "pd.Series[float]") -> alt.Scale:
-    reach = float(values.abs().max()) or 1.0
-    return alt.Scale(
-        domain=[-reach, 0, reach], range=[NEGATIVE, _FAINT, POSITIVE], interpolate="rgb"
-    )
-
-
 def _level_axis() -> alt.Axis:
     return alt.Axis(labelAngle=0, labelOverlap=True)
-
-
-def _axis_for(labels: "pd.Series[str]") -> alt.Axis:
-    is_short = labels.astype(str).str.len().max() <= 5
-    return _level_axis() if is_short else alt.Axis(labelAngle=-45, labelOverlap=False)
 
 
 def _numbers(columns: Sequence[str], spec: str) -> list[alt.Tooltip]:

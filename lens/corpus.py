@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
+from .defaults import NOTES_FILE
 from .prompts import check_fits
 from .sources import file_type, hub_files, is_on_hub, open_text
 from .tables import TABLE_SUFFIXES, Table, read_rows, source_name
@@ -161,7 +162,11 @@ def _local_files(source: Location) -> list[str]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         # A workspace may lie inside the folder, and its results are no part of the corpus.
         if not {"manifest.json", "table.parquet"} <= set(names):
-            found += [str(Path(parent, name)) for name in sorted(names) if name[0] != "."]
+            found += [
+                str(Path(parent, name))
+                for name in sorted({*names} - {NOTES_FILE})
+                if name[0] != "."
+            ]
     return found
 
 

@@ -4,3 +4,4 @@ DEFAULT_WORKSPACE = "layerscope-results"
 DEFAULT_TOP_K = 20
 DEFAULT_CONTEXT = 128
 DEFAULT_PORT = 8501
+NOTES_FILE = "layerscope-notes.jsonl"

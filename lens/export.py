@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
@@ -32,23 +33,30 @@ def as_csv(table: pd.DataFrame) -> str:
     return str(cells.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"))
 
 
+FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
+    ".csv": lambda table: as_csv(table).encode(),
+    ".json": lambda table: as_json(table).encode(),
+    ".parquet": lambda table: table.to_parquet(index=False),
+}
+
+
 def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in (".csv", ".json", ".parquet"):
+    if path.suffix.lower() not in FORMATS:
         raise InputError(f"{path} should end in .csv, .json or .parquet.")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InputError(f"{path} cannot be written: it is a folder, or its folder is unusable.")
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
-    """Replace the file only once its successor is whole."""
     check_destination(path)
-    draft = path.with_name(f".{secrets.token_hex(8)}{path.suffix}")
+    write_whole(path, FORMATS[path.suffix.lower()](table))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace the file only once its successor is whole."""
+    draft = path.with_name(f".draft-{secrets.token_hex(8)}")
     try:
-        if path.suffix.lower() == ".parquet":
-            table.to_parquet(draft, index=False)
-        else:
-            text = as_csv(table) if path.suffix.lower() == ".csv" else as_json(table)
-            draft.write_text(text, encoding="utf-8", newline="")
+        draft.write_bytes(content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,10 +5,14 @@ import torch
 
 from ..models.decoder import Decoder
 from ..models.errors import check_range
+from .components import Layers, find_layers
 from .edits import Edit
 from .prompts import Prompts
 from .recording import run
+from .weights import largest
 from .workspace import Location, describe, finish
+
+_ROWS_AT_ONCE = 128
 
 
 @torch.no_grad()
@@ -16,8 +20,9 @@ def logit_lens(
     model: Decoder,
     prompt: Prompts,
     *,
-    position: int = -1,
+    position: int | None = -1,
     top_k: int = 1,
+    layers: Layers = None,
     edits: Edit | list[Edit] | None = None,
     bos: bool | None = None,
     workspace: Location | None = None,
@@ -25,27 +30,44 @@ def logit_lens(
     """The likeliest tokens after each layer, read through the final norm and the unembedding.
 
     `final_rank` and `final_probability` follow the token that the whole model predicts.
+    `position=None` reads every position.
     """
     check_range("top_k", top_k, 1, model.config.vocab_size)
-    result = run(model, prompt, record="resid_post", edits=edits or (), bos=bos)
-    result.only_position(position)
-    residuals = torch.stack([record[0, position] for record in result.records.values()])
-    probabilities = model.unembed(residuals).float().softmax(dim=-1).cpu()
-    top, ids = probabilities.topk(top_k)
-    final = probabilities[:, ids[-1, 0], None]
-    columns = {
-        "layer": torch.arange(len(top))[:, None],
-        "rank": torch.arange(1, top_k + 1),
-        "id": ids,
-        "probability": top,
-        "final_rank": (probabilities > final).sum(dim=1, keepdim=True) + 1,
-        "final_probability": final,
-    }
-    table = pd.DataFrame({name: c.expand_as(top).flatten().numpy() for name, c in columns.items()})
-    vocabulary = model.tokenizer.vocabulary
-    table.insert(2, "token", [vocabulary.text([token]) for token in table["id"]])
-    sequence = result.ids[0].tolist()
+    chosen, last = find_layers(model.config, layers), ("resid_post", model.config.n_layers - 1)
+    result = run(
+        model, prompt, record=["resid_post", last], layers=chosen, edits=edits or (), bos=bos
+    )
+    only, sequence = result.only_position(position or 0), result.ids[0].tolist()
+    positions = torch.arange(len(sequence)) if position is None else torch.tensor([only])
+    states = torch.stack([result["resid_post", layer][0] for layer in (*chosen, last[1])], dim=1)
+    parts = []
+    for some in positions.split(max(1, _ROWS_AT_ONCE // len(chosen))):
+        # The last layer stands at the end either way.
+        read = states[some.tolist(), : len(chosen) + (last[1] not in chosen)]
+        probabilities = model.unembed(read).float().softmax(dim=-1)
+        top, ids = (
+            t.unflatten(0, read.shape[:2]) for t in largest(probabilities.flatten(0, 1), top_k)
+        )
+        final = probabilities.take_along_dim(ids[:, -1:, :1], dim=2)
+        columns = {
+            "layer": torch.tensor([*chosen, -1][: read.shape[1]])[:, None],
+            "position": some[:, None, None],
+            "rank": torch.arange(1, top_k + 1),
+            "id": ids,
+            "probability": top,
+            "final_rank": probabilities.gt_(final).sum(dim=2, keepdim=True).long() + 1,
+            "final_probability": final,
+        }
+        arrays = {
+            n: c.expand_as(top)[:, : len(chosen)].flatten().cpu().numpy()
+            for n, c in columns.items()
+        }
+        parts.append(pd.DataFrame(arrays))
+    table, vocabulary = pd.concat(parts, ignore_index=True), model.tokenizer.vocabulary
+    table.insert(3, "token", [vocabulary.text([token]) for token in table["id"].tolist()])
     text = prompt if isinstance(prompt, str) else vocabulary.text(sequence)
-    options = {"prompt": text, "position": position, "top_k": top_k, "bos": bos}
-    options |= {"edits": edits} if edits else {}
-    return finish(table, describe("lens", model, "", sequence, options), model, workspace)
+    options = {"prompt": text, "position": position, "all_positions": position is None}
+    settings = {"top_k": top_k, "layers": layers, "bos": bos, "edits": edits or None}
+    return finish(
+        table, describe("lens", model, "", sequence, options | settings), model, workspace
+    )

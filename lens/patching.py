@@ -101,6 +101,7 @@ def patch(
         **asdict(columns),
     }
     manifest = describe("patch", model, scored.name, scored.content(), options)
+    manifest["prompts"] = scored.prompts(model)
     return finish(table, manifest | table.attrs, model, workspace)
 
 

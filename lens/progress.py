@@ -13,6 +13,20 @@ _SECONDS_BETWEEN_LINES = 5
 _is_reporting = ContextVar("is_reporting", default=False)
 
 
+Listener = Callable[[str, float], object]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def reporting_to(listener: Listener) -> Iterator[None]:
+    """Pass the description of this thread's work, and the share done, to a function instead."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes the amount of work done since its last call."""
@@ -41,7 +55,9 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
         nonlocal reported
         bar.advance(task, amount)
         now, done = time.monotonic(), bar.tasks[0].percentage / 100
-        if console.is_terminal or console.is_jupyter:
+        if listener := _listener.get():
+            listener(description, done)
+        elif console.is_terminal or console.is_jupyter:
             if now - started > _QUIET_SECONDS:
                 bar.start()
         elif now - reported > _SECONDS_BETWEEN_LINES and 0 < done < 1:

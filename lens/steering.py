@@ -57,7 +57,14 @@ def generate(
             model, sequences, max_new_tokens, sampling, Editor(model, (), sequences)
         )
         table.insert(2, "unedited", list(map(text, unedited)))
-    options = {"max_new_tokens": max_new_tokens, "bos": bos, "edits": edits, **vars(sampling)}
+    texts = table["prompt"].tolist()
+    options = {
+        "prompts": texts,
+        "max_new_tokens": max_new_tokens,
+        "bos": bos,
+        "edits": edits,
+        **vars(sampling),
+    }
     return finish(table, describe("generate", model, "", sequences, options), model, workspace)
 
 

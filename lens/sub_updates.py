@@ -39,6 +39,11 @@ def layer_values(model: Decoder, layer: int) -> Float[Tensor, "neuron width"]:
     return model.blocks[layer].ffn.values.detach().flatten(0, -2)
 
 
+def value_norms(values: Float[Tensor, "neuron width"]) -> Float[Tensor, "neuron"]:
+    """`norm` is many times slower along the axis that does not lie side by side in memory."""
+    return values.float().square().sum(dim=1).sqrt()
+
+
 @torch.no_grad()
 def sub_updates(
     model: Decoder,
@@ -67,7 +72,7 @@ def sub_updates(
         router = result["router", layer][:, position] if config.experts_in(layer) else None
         neurons = result["neurons", layer][:, position].flatten(1)
         weights, values = coefficients(model, layer, neurons, router)[0], layer_values(model, layer)
-        sizes = weights.float().abs() * values.square().sum(dim=1, dtype=torch.float32).sqrt()
+        sizes = weights.float().abs() * value_norms(values)
         chosen = sizes.topk(min(top, len(sizes))).indices
         updates.append(weights[chosen, None] * values[chosen])
         columns = {

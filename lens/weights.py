@@ -14,7 +14,7 @@ from ..models.layers import linear
 from .components import Component, find_component
 
 _GROUP = 32
-_LOGITS_AT_ONCE = 25_000_000
+_LOGITS_AT_ONCE = 8_000_000  # under 32 MB, the allocator reuses memory and asks for no new pages
 
 
 def key_vector(model: Decoder, neuron: str) -> Float[Tensor, "width"]:
@@ -65,7 +65,7 @@ def project(
 def value_logits(model: Decoder, layer: int) -> Iterator[tuple[slice, Float[Tensor, "_ vocab"]]]:
     """The raw projections of a layer's values, a slice of its neurons at a time."""
     values = model.blocks[layer].ffn.values.flatten(0, -2)
-    step = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
+    step = max(128, _LOGITS_AT_ONCE // model.config.vocab_size)
     for rows in (slice(start, start + step) for start in range(0, len(values), step)):
         yield rows, linear(values[rows].contiguous(), model.unembedding)
 

@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 from .errors import InputError, check_choice, check_range
 
 DEFAULT_MODEL = "openai-community/gpt2"
+UNTRAINED = " (untrained)"  # ends the name of a model's copy with random weights
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "identity"]
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .attention import Attention
 from .call import Call, Hook
-from .config import Config
+from .config import UNTRAINED, Config
 from .errors import InputError
 from .ffn import FFN, MixtureOfExperts
 from .layers import Norm, linear, norm_if, soft_cap
@@ -99,7 +99,7 @@ class Decoder(nn.Module):
     def untrained(self, seed: int = 0) -> "Decoder":
         """The same architecture and tokenizer with random weights, as a control."""
         control = Decoder(self.config, self._tokenizer, seed=seed).to(self.device, self.dtype)
-        control.set_origin(f"{self._name} (untrained)")
+        control.set_origin(self._name + UNTRAINED)
         return control.eval()
 
     def weight_versions(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 
 import layerscope as ls
 from layerscope.lens.export import write_table
+from layerscope.lens.reproducing import command_for
 from tiny import TASK, TEXTS
 
 
@@ -171,3 +173,29 @@ def test_a_second_demo_reuses_the_first(command):
     ]
     assert command("demo", "--no-dashboard").err.count("already done") == 4
     assert ls.Workspace().results() == first
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "index corpus.txt task.csv --text prompt --top-k 3 --layers 0,2 --max-tokens 60",
+        "ablate heads --task task.csv --mode mean --reference corpus.txt --metric kl --no-bos",
+        "ablate L0H1 L1MLP --together --corpus corpus.txt --rows 2 --seed 3",
+        "patch layers --task ioi --rows 2 --direction corrupt --positions last",
+        "attribute layers --task task.csv",
+        "trace 'The cat sat' --subject cat --answer on --samples 2",
+        "probe intent --kind sparse --k 3 --layers 1 --no-control",
+        "lens --all-positions --top-k 2 -- '-a b'",
+        "attention 'The cat' --head L1H1",
+        "generate Hi there --top-p 0.9 --max-new-tokens 3 --dtype bfloat16",
+        "memory --prompt 'The cat' --top 2",
+        "heads --length 5",
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_a_results_command_makes_it_again(command, tiny_folder, line):
+    name, *rest = shlex.split(line)
+    assert command(name, "--model", tiny_folder, *rest).status == 0
+    (first,) = ls.Workspace().results()
+    assert command(*shlex.split(command_for(first.manifest, "again"))[1:]).status == 0
+    pd.testing.assert_frame_equal(ls.Workspace("again").results()[0].table(), first.table())

@@ -2,4 +2,4 @@ import sys
 
 from layerscope.dashboards.navigation import show
 
-show(workspace=sys.argv[1], first_model=sys.argv[2])
+show(*sys.argv[1:])

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 DEFAULT_ROWS = 32  # of a built-in task
 PUBLIC_ROWS = 100
 MAX_ROWS = 100_000
+_PROMPTS_KEPT = 1000
 _Item = TypeVar("_Item")
 
 
@@ -54,6 +55,12 @@ class Task:
     def content(self) -> list[object]:
         """What identifies the task's data."""
         return [(example.prompt, example.branches, example.donor) for example in self.examples]
+
+    def prompts(self, model: Decoder) -> list[str]:
+        """The ends of the first rows' prompts, to show beside their effects."""
+        tokenizer, shown = model.tokenizer, self.examples[:_PROMPTS_KEPT]
+        ids = [e.prompt[e.prompt[0] == tokenizer.bos_id :] for e in shown]
+        return [tokenizer.vocabulary.text(each)[-200:] for each in ids]
 
     def check_corrupted(self) -> None:
         for place, example in zip(self.places, self.examples, strict=True):

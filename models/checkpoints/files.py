@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..config import UNTRAINED
 from ..errors import InputError
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,15 @@ def model_name(source: str | os.PathLike[str], revision: str | None = None) -> s
     if os.fspath(source) and folder.is_dir():
         return str(folder.resolve())
     return f"{source}@{revision}" if revision else os.fspath(source)
+
+
+def split_model_name(name: str) -> tuple[str, str | None, bool]:
+    """A result's model as its source, its revision, and whether it has random weights."""
+    source = name.removesuffix(UNTRAINED)
+    if Path(source).is_absolute() or "@" not in source:
+        return source, None, source != name
+    repository, _, revision = source.partition("@")
+    return repository, revision, source != name
 
 
 def weights_stamp(folder: Path) -> list[int]:

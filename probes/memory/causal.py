@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...lens.index.survey import Survey
 from ...lens.progress import progress
-from ...lens.sub_updates import layer_values
+from ...lens.sub_updates import layer_values, value_norms
 from ...models.call import Activations, Call
 from ...models.decoder import Decoder
 from ...models.sites import Site
@@ -30,6 +30,7 @@ class CausalTest:
         self, model: Decoder, survey: Survey, windows: list[list[int]], random: np.random.Generator
     ) -> None:
         self.model, self.windows, self.random = model, windows, random
+        self.layers = survey.neurons["layer"].to_numpy()
         self.n_cases = math.ceil(sum(map(len, windows)) / _TOKENS_PER_CASE)
         weakest = np.fmin.reduce(survey.levels, axis=1)
         thresholds = np.where(weakest > 0, weakest, np.inf) * np.where(survey.is_negative, -1, 1)
@@ -52,9 +53,7 @@ class CausalTest:
         fires = neurons / self.thresholds[layer] >= 1
         found = fires.nonzero()
         tokens, memories = found[self.random.permutation(len(found))[: self.n_cases].tolist()].T
-        sizes = coefficients[tokens].float().abs() * layer_values(self.model, layer).float().norm(
-            dim=1
-        )
+        sizes = coefficients[tokens].float().abs() * value_norms(layer_values(self.model, layer))
         ratios = sizes / sizes.gather(1, memories[:, None])
         gaps, controls = ratios.log().abs().masked_fill_(fires[tokens], torch.inf).min(dim=1)
         columns = [torch.full_like(tokens, layer), windows[tokens], positions[tokens], memories]
@@ -84,6 +83,7 @@ class CausalTest:
                     )
                     cases.loc[some.index, ["drop", "drop_null"]] = drops.view(2, -1).T.numpy()
                     advance(len(some))
+        cases["neuron"] = self.layers.searchsorted(cases["layer"]) + cases["memory"]
         measures.add("ablation_drop", cases, "drop")
         measures.add("size_ratio", cases)
 

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...lens.index.survey import Survey
-from ...lens.sub_updates import N_DOMINANT, layer_values
+from ...lens.sub_updates import N_DOMINANT, layer_values, value_norms
 from ...lens.weights import largest
 from ...models.call import Activations
 from ...models.decoder import Decoder
@@ -120,7 +120,7 @@ class Composition:
     ) -> dict[str, Tensor]:
         """What the dominant sub-updates, and as many random ones, add to each event's token."""
         weights, values = records[Site("neurons", layer)].float(), layer_values(self.model, layer)
-        sizes = weights.abs() * values.float().norm(dim=1)
+        sizes = weights.abs() * value_norms(values)
         dominant = sizes.topk(min(N_DOMINANT, len(values))).indices
         drawn = dominant.new_tensor(self.random.integers(len(values), size=dominant.shape))
         columns = {}

@@ -15,6 +15,7 @@ class Figure(NamedTuple):
     spec: str
     series: dict[str, str]  # a label for each measure
     null: str = ""  # the label of the first measure's null
+    by: str = "precision"  # the column that ranks the neurons behind a point; `-` is lowest first
 
     def points(self, table: pd.DataFrame) -> pd.DataFrame:
         rows = table[table["layer"].notna() | table["group"].str.startswith("decile")]
@@ -41,6 +42,7 @@ FIGURES = {
         ".1%",
         {"agreement": "own trigger"},
         "shuffled pairs",
+        by="agreement",
     ),
     "rank": Figure(
         "The next token's rank",
@@ -49,6 +51,7 @@ FIGURES = {
         ",.0f",
         {"next_token_rank": "own trigger"},
         "shuffled pairs",
+        by="-next_token_rank",
     ),
     "confidence": Figure(
         "Agreement by confidence",
@@ -57,6 +60,7 @@ FIGURES = {
         ".1%",
         {"agreement_by_confidence": "own trigger"},
         "shuffled pairs",
+        by="agreement",
     ),
     "precision": Figure(
         "Precision of the most confident values",
@@ -79,6 +83,7 @@ FIGURES = {
             "same_last_bigram": "the last two tokens",
         },
         "only a topic, shuffled",
+        by="same_topic_only",
     ),
     "removal": Figure(
         "Removing a token from a trigger",
@@ -86,6 +91,7 @@ FIGURES = {
         "change",
         ".0%",
         {"remove_last": "last", "remove_first": "first", "remove_random": "random"},
+        by="-remove_last",
     ),
     "active": Figure(
         "Active memories",
@@ -93,6 +99,7 @@ FIGURES = {
         "active",
         ".0%",
         {"active": "active"},
+        by="firing_rate",
     ),
     "zero-agreement": Figure(
         "Outputs that no memory predicts",
@@ -149,6 +156,7 @@ FIGURES = {
         ".3f",
         {"ablation_drop": "the memory"},
         "matched neuron",
+        by="ablation_drop",
     ),
     "middle": Figure(
         "Is a neuron one pattern?",
@@ -158,5 +166,6 @@ FIGURES = {
         ".0%",
         {"middle_on_triggers": "middle of the range", "top_on_triggers": "top of the range"},
         "chance",
+        by="middle_on_triggers",
     ),
 }

@@ -36,8 +36,8 @@ def measure_patterns(survey: Survey, measures: Measures, random: np.random.Gener
     rarity = np.log(len(survey.index.ends) / np.maximum(counts, 1)).clip(min=0)
     cases = []
     for layer in survey.index.layers:
-        triggers = survey.triggers[sample_keys(survey, layer, _KEYS_COMPARED, random)]
-        triggers = triggers[:, :_TRIGGERS_COMPARED]
+        keys = sample_keys(survey, layer, _KEYS_COMPARED, random)
+        triggers = survey.triggers[keys, :_TRIGGERS_COMPARED]
         dealt = triggers.copy()
         dealt[dealt >= 0] = random.permutation(dealt[dealt >= 0])
         real, null = (
@@ -46,11 +46,11 @@ def measure_patterns(survey: Survey, measures: Measures, random: np.random.Gener
         if real:
             bar = np.quantile(np.concatenate([pairs[2] for pairs in null]), _TOPIC_QUANTILE)
             cases += [
-                [layer, *_shares(own, bar), *_shares(other, bar)]
-                for own, other in zip(real, null, strict=True)
+                [layer, key, *_shares(own, bar), *_shares(other, bar)]
+                for key, own, other in zip(keys, real, null, strict=True)
             ]
     names = ["same_last_token", "same_last_bigram", "same_topic_only", "same_token_or_topic"]
-    frame = pd.DataFrame(cases, columns=["layer", *names, *(f"{n}_null" for n in names)])
+    frame = pd.DataFrame(cases, columns=["layer", "neuron", *names, *(f"{n}_null" for n in names)])
     for name in names:
         measures.add(name, frame)
 
@@ -92,6 +92,7 @@ def measure_removal(
             advance(layer + 1)
     names = [f"remove_{which}" for which in _REMOVALS]
     frame = pd.DataFrame(cases, columns=["layer", "unit", *names])
+    frame["neuron"] = frame["unit"]
     for name in names:
         measures.add(name, frame)
     measures.add(

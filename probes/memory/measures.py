@@ -22,12 +22,15 @@ class Measures:
         self._bands = {LOWER: range(third), UPPER: range(n_layers - third, n_layers)}
         self._bands[ALL] = range(n_layers)
         self.rows: list[Row] = []
+        self.by_neuron: dict[str, pd.Series[float]] = {}  # indexed by the survey's rows
 
     def add(
         self, measure: str, cases: pd.DataFrame, value: str | None = None, median: bool = False
     ) -> None:
         """The values are the column named like the measure, and the nulls that with `_null`."""
         value = value or measure
+        if "neuron" in cases:
+            self.by_neuron[measure] = cases.groupby("neuron")[value].mean()
         for layer, group, some in self._groups(cases[cases[value].notna()]):
             self.add_group(measure, group, some, value, layer, median)
 

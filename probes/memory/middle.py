@@ -50,11 +50,12 @@ class MiddleRange:
                 shares = [float(is_trigger[part].mean()) for part in (~low & ~top, top)]
                 chance = float(is_trigger.mean())
                 cases.append(
-                    [layer, *shares, chance, chance, _auc(nearness, ~low & ~top, low), 0.5]
+                    [layer, key, *shares, chance, chance, _auc(nearness, ~low & ~top, low), 0.5]
                 )
         names = ["middle_on_triggers", "top_on_triggers"]
         columns = [
             "layer",
+            "neuron",
             *names,
             *(f"{name}_null" for name in names),
             "middle_auc",

@@ -91,6 +91,7 @@ def memory(
     measure_held_out(model, survey, windows, measures, random)
 
     table = measures.table()
+    neurons = neurons.join(pd.DataFrame(measures.by_neuron)).join(survey.neurons["firing_rate"])
     settings = {
         "index": stored.result.name,
         "test": None if test is None else reader.names,

@@ -26,12 +26,13 @@ def measure_values(
             rows = np.flatnonzero(survey.neurons["layer"] == layer)
             parts.append(_layer_cases(model, survey, layer, rows, random))
             advance(1)
-    cases = pd.concat(parts, ignore_index=True)
+    cases = pd.concat(parts)
     measures.add("agreement", cases)
     measures.add("next_token_rank", cases, median=True)
 
     by_confidence = cases.sort_values("confidence", ascending=False)
     deciles = N_DECILES - np.arange(len(cases)) * N_DECILES // len(cases)
+    cases["decile"] = pd.Series(deciles, by_confidence.index)
     for decile in range(1, N_DECILES + 1):
         some = by_confidence[deciles == decile]
         measures.add_group("agreement_by_confidence", f"decile {decile}", some, "agreement")
@@ -89,4 +90,4 @@ def _layer_cases(
     paired = {"agreement": matches[..., 0], "precision": precision, "any_match": precision > 0}
     for name, values in paired.items():
         columns |= {name: values[0], f"{name}_null": values[1:].mean(axis=0)}
-    return pd.DataFrame(columns).take(known)
+    return pd.DataFrame(columns, rows).take(known)

@@ -18,7 +18,10 @@ from .lens.index.reading import open_index as open_index
 from .lens.index.searching import search as search
 from .lens.index.searching import similar as similar
 from .lens.logit_lens import logit_lens as logit_lens
+from .lens.markup import shade as shade
+from .lens.notes import read_notes as read_notes
 from .lens.patching import patch as patch
+from .lens.patterns import attention as attention
 from .lens.recording import Run as Run
 from .lens.recording import run as run
 from .lens.steering import generate as generate

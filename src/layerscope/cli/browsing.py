@@ -36,7 +36,9 @@ def demo(
     ls.demo(loaded, workspace=workspace, dashboard=False, seed=seed)
     del loaded  # the server is another process, and needs the memory more
     if dashboard:
-        ls.dashboard(workspace, port=port, model=model_name(model, revision))
+        ls.dashboard(
+            workspace, port=port, model=model_name(model, revision), device=device, dtype=dtype
+        )
 
 
 @app.command()
@@ -45,10 +47,19 @@ def dashboard(
     model: Annotated[
         str | None, Option(help="The model whose results open first.", show_default="the newest")
     ] = None,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
     workspace: o.Workspace = o.WORKSPACE,
 ) -> None:
     """Serve a workspace, to this machine only."""
-    ls.dashboard(workspace, port=port, model=model and model_name(model))
+    ls.dashboard(
+        workspace,
+        port=port,
+        model=model and model_name(model, revision),
+        device=device,
+        dtype=dtype,
+    )
 
 
 @app.command()

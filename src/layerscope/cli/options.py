@@ -54,6 +54,7 @@ Probe = Annotated[str | None, Option(help="A probe result's name.", show_default
 ProbeLayer = Annotated[
     str | None, Option("--layer", help="The probe's layer or head.", show_default="its best")
 ]
+Zero = Annotated[list[str] | None, Option(help="Switch a component off. May be repeated.")]
 Untrained = Annotated[
     bool,
     Option("--untrained", help="Use random weights, as a control.", rich_help_panel=_MODEL),

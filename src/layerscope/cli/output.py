@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Strength: TypeAlias = "pd.Series[float] | None"
 _ROWS_SHOWN, _CONTEXT_SHOWN = 25, 60
-_QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "piece", "predicted")
+_QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "key_token", "predicted")
 # These stand once above the table where all of its rows agree.
 _HEADINGS = (
     *("mode", "positions", "metric", "baseline", "direction", "clean", "corrupted", "to", "total"),

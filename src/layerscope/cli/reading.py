@@ -17,6 +17,9 @@ def lens(
     prompt: str,
     position: Annotated[int, Option(help="The token to predict from.")] = -1,
     top_k: Annotated[int, Option(help="Tokens shown for each layer.")] = 1,
+    all_positions: Annotated[bool, Option("--all-positions", help="Read every token.")] = False,
+    layers: o.Layers = None,
+    zero: o.Zero = None,
     model: o.Model = o.MODEL,
     revision: o.Revision = None,
     device: o.Device = None,
@@ -31,7 +34,43 @@ def lens(
 
     output = Output(workspace, out, json)
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
-    output.deliver(ls.logit_lens(loaded, prompt, position=position, top_k=top_k, bos=bos), loaded)
+    table = ls.logit_lens(
+        loaded,
+        prompt,
+        position=None if all_positions else position,
+        top_k=top_k,
+        layers=layers,
+        edits=[ls.zero(name) for name in zero or ()],
+        bos=bos,
+    )
+    output.deliver(table, loaded)
+
+
+@app.command()
+def attention(
+    prompt: str,
+    head: Annotated[str | None, Option(help="Such as L9H9.", show_default="all")] = None,
+    position: Annotated[
+        int | None, Option(help="The token that looks.", show_default="last; all for one head")
+    ] = None,
+    zero: o.Zero = None,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    bos: o.Bos = None,
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Show where heads look."""
+    from .output import Output
+
+    output = Output(workspace, out, json)
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    edits = [ls.zero(name) for name in zero or ()]
+    table = ls.attention(loaded, prompt, head=head, position=position, edits=edits, bos=bos)
+    output.deliver(table, loaded, rank_by=table["weight"] * (table["key"] > 0))
 
 
 def _without_weights(

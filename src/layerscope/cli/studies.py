@@ -33,6 +33,9 @@ def memory(
     prompt: Annotated[
         str | None, Option(help="Only list this prompt's dominant sub-updates.")
     ] = None,
+    position: Annotated[int, Option(help="With --prompt: the token to read.")] = -1,
+    top: Annotated[int, Option(help="With --prompt: sub-updates in each layer.")] = 10,
+    zero: o.Zero = None,
     layers: o.Layers = None,
     max_tokens: o.MaxTokens = None,
     documents: o.Documents = "paragraphs",
@@ -56,7 +59,11 @@ def memory(
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
     loaded = loaded.untrained(seed) if untrained else loaded
     if prompt is not None:
-        output.deliver(ls.sub_updates(loaded, prompt, layers=layers), loaded)
+        edits = [ls.zero(name) for name in zero or ()]
+        table = ls.sub_updates(
+            loaded, prompt, position=position, top=top, layers=layers, edits=edits
+        )
+        output.deliver(table, loaded)
         return
     table = ls.memory(
         loaded,

@@ -1,0 +1,131 @@
+"""The ablation page: a sweep as a clickable map, and the prompts behind each effect."""
+
+import re
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from ...lens import charts, markup
+from ...lens.intervals import Estimate
+from ...lens.workspace import Result
+from .. import html
+from ..view import View
+from ..widgets import chart, clickable, data_name, footer, go, heading, message, pick, section
+
+_BARS, _PROMPTS_SHOWN, _MOST_CELLS = 15, 200, 20_000
+_MEANINGS = {
+    "ablate": "The effect is the ablated {metric} minus the baseline of {baseline:.3f}, "
+    "in mode {mode} at positions {positions}.",
+    "patch": "The effect is 0 at the corrupted run's {metric}, {corrupted:.3f}, "
+    "and 1 at the clean run's, {clean:.3f} ({direction}).",
+    "trace": "The effect is the probability that the answer regains, "
+    "from {corrupted:.3f} towards {clean:.3f}.",
+    "attribute": "The effect is a direct share of the total logit, {total:.3f}.",
+}
+
+
+def show(view: View) -> None:
+    is_empty = not view.of_kind(*_MEANINGS)
+    with st.expander("Run a new sweep", is_empty, key="new-sweep", on_change="rerun") as box:
+        if box.open:
+            from .sweep_form import sweep_form
+
+            with section():
+                if made := sweep_form(view):
+                    go(html.address("ablation", sweep=made))
+                    st.rerun()
+    result = pick(view, "Sweep", list(_MEANINGS), "ablate heads --task ioi")
+    if result is None:
+        return
+    table, kind = result.table(), result.manifest["kind"]
+    first = table.iloc[0].to_dict()
+    message(f"{data_name(result)}. {_MEANINGS[kind].format_map(first)} Intervals are 95%.")
+    # Where the clean run is patched, no change is an effect of 1.
+    change = table["effect"] - (first.get("direction") == "corrupt")
+    names = table["component"] + (
+        " at " + table["position"].astype(str) if "position" in table else ""
+    )
+    rows = table.assign(name=names, change=change)
+    strongest = rows.loc[change.abs().nlargest(_BARS).index]
+    chosen = st.query_params.get("pick", "")
+    chosen = chosen if (names == chosen).any() else strongest["name"].iloc[0]
+    if "curve" in table:
+        _curve(pd.DataFrame(list(first["curve"])))
+    elif drawn := _map(rows, chosen):
+        left, right = st.columns([3, 2], gap="large")
+        with left:
+            clickable(drawn + html.legend(change.min(), change.max(), "is the change."), "map")
+        with right:
+            st.altair_chart(charts.bars(strongest, "name", "effect"))
+    else:
+        chosen = chart(charts.bars(strongest, "name", "effect"), result.name).get("name", chosen)
+    footer(view, table, result.name)
+    _details(result, rows[names == chosen].iloc[0].to_dict())
+
+
+def _map(rows: pd.DataFrame, chosen: str) -> str:
+    if len(rows) > _MOST_CELLS:
+        return ""
+
+    def cell(row: dict[Any, Any]) -> html.Cell:
+        title = f"{row['name']}: {_estimate(row)}"
+        return html.Cell(
+            row["change"], title, "", html.address(pick=row["name"]), row["name"] == chosen
+        )
+
+    if "position" in rows:
+        components = {name: n for n, name in enumerate(rows["component"].unique())}
+        tokens = dict(rows[["position", "token"]].to_numpy())
+        columns = {position: n for n, position in enumerate(tokens)}
+        cells = {
+            (components[r["component"]], columns[r["position"]]): cell(r)
+            for r in rows.to_dict("records")
+        }
+        labels = list(map(markup.spaces_shown, tokens.values()))
+        return html.grid(list(components), labels, cells, upright=True)
+    heads = rows[rows["component"].str.fullmatch(r"L\d+H\d+")]
+    if 2 * len(heads) > len(rows):
+        return html.head_grid({row["component"]: cell(row) for row in heads.to_dict("records")})
+    return ""
+
+
+def _estimate(row: dict[Any, Any]) -> str:
+    return Estimate(row["effect"], row["low"], row["high"]).text("+.3f")
+
+
+def _curve(points: pd.DataFrame) -> None:
+    random = {
+        "value": points["random_effect"],
+        "low": points["random_min"],
+        "high": points["random_max"],
+    }
+    parts = [
+        points.assign(series="the chosen components", value=points["effect"]),
+        points.assign(series="random sets: mean and range", control=True, **random),
+    ]
+    st.altair_chart(charts.lines(pd.concat(parts), "effect", x="removed", height=340))
+
+
+def _details(result: Result, row: dict[Any, Any]) -> None:
+    heading("Prompt by prompt")
+    effects = list(row.get("per_prompt", []))
+    prompts = result.manifest.get("prompts") or []
+    order = sorted(range(len(effects)), key=lambda n: -abs(effects[n]))[:_PROMPTS_SHOWN]
+    scale = max(map(abs, effects), default=0)
+    rows = [
+        (
+            n + 1,
+            html.Html(markup.chip(f"{effects[n]:+.3f}", markup.tint(effects[n], scale))),
+            prompts[n] if n < len(prompts) else "",
+        )
+        for n in order
+    ]
+    is_single = re.fullmatch(r"L\w+", row["name"])
+    name = html.component_link(row["name"]) if is_single else html.safe(row["name"])
+    table = html.table(["row", "effect", "prompt"], rows)
+    clickable(
+        f'<p class="ls-picked"><b>{name}</b>: {_estimate(row)}</p>'
+        f'<div class="ls-tall">{table}</div>',
+        "details",
+    )

@@ -1,0 +1,36 @@
+"""The part of the neuron page that runs the model: the user's text, ablated and steered."""
+
+import streamlit as st
+
+from ...lens import edits, markup
+from ...lens.components import Component
+from ...lens.recording import run
+from ...lens.workspace import Result
+from ..comparison import compare
+from ..view import View
+from ..widgets import choice, message, number_in, text_box
+
+
+def try_neuron(view: View, index: Result, name: str, scale: float, example: str) -> None:
+    text = text_box("Text", "text", example, area=True)
+    model, neuron = view.model(behind=index), Component.parse(name)
+    result = run(model, text, record=[neuron.site])
+    values = result.records[neuron.site][0, 1:].movedim(0, -1)[neuron.unit].tolist()
+    if values:
+        peak = values.index(max(values, key=abs))
+        st.html(
+            f'<div class="ls-own">{markup.strip(result.tokens[0][1:], values, scale, peak)}</div>'
+        )
+        message(
+            f"The strongest activation is {values[peak]:.2f}, against {scale:.2f} in the index."
+        )
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        action = choice("Change", "change", ["Ablate", "Steer"], tabs=True)
+        if action == "Steer":
+            level = number_in(
+                text_box("Hold it at", "level", f"{5 * scale:.3g}", width=110), "The level"
+            )
+    if action == "Steer":
+        compare(view, model, text, [edits.replace(name, level)], {"set": f"{name}={level}"})
+    else:
+        compare(view, model, text, [edits.zero(name)], {"zero": name})

@@ -1,0 +1,75 @@
+"""The parts of the probes page that run the model: reading typed text, and fitting a new probe."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from ...lens import markup
+from ...lens.tables import TABLE_SUFFIXES
+from ...lens.workspace import Result, describe
+from ...models.errors import InputError
+from ...probes.data.columns import SUFFIXES
+from ...probes.layerwise import KINDS, SITES
+from ...probes.probing import probe
+from ...probes.saved import Probe
+from .. import html
+from ..view import View
+from ..widgets import choice, footer, go, message, progress_bar, text_box
+from .prompt import labels_of
+
+_EXAMPLE = "The film was slow at first, but the ending moved me."
+
+
+def read_text(view: View, result: Result, place: str) -> None:
+    text, model = text_box("Text", "text", _EXAMPLE, area=True), view.model(behind=result)
+    labels_of(model, text)
+    opened = Probe(model, result, place)
+    table = opened.apply(text)
+    values, answers = (
+        table.get("value", table.get("probability", table["position"] * 0.0)),
+        table.get("label"),
+    )
+    if "probabilities" in table:
+        label = choice("Shade by", "shade", ["the top label", *opened.labels], width=240)
+        if label in opened.labels:
+            values = table["probabilities"].map(lambda row: row[opened.labels.index(label)])
+    scale = float(values.abs().max()) if "value" in table else 1.0
+    shown = [f"{value:.3g}" for value in values] if answers is None else answers
+    words = "".join(
+        f'<span class="ls-word">{markup.chip(token, markup.tint(value, scale), f"{value:.3f}")}'
+        f"<small>{html.safe(answer)}</small></span>"
+        for token, value, answer in zip(table["token"], values, shown, strict=True)
+    )
+    st.html(f'<div class="ls-read">{words}</div>')
+    if not result.manifest["spans"]:
+        message("This probe reads whole texts, so each token shows its answer for the text so far.")
+    options = {"text": text, "probe": result.name, "layer": place}
+    footer(view, table, "reading", describe("apply", model, "", text, options))
+
+
+def new_probe(view: View) -> None:
+    types = [*TABLE_SUFFIXES, *SUFFIXES, ".conllu", ".txt"]
+    file = st.file_uploader("A table of text and label, CoNLL-U, or CoNLL columns", types)
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        text = st.text_input("Text column", placeholder="text")
+        label = st.text_input("Label column", placeholder="label, or upos")
+        kind = st.selectbox("Kind", KINDS)
+        site = st.selectbox("Site", SITES, disabled=kind == "sparse")
+        layers = st.text_input("Layers", placeholder="all")
+        if not st.button("Fit", type="primary"):
+            return
+    if file is None:
+        raise InputError("Upload a file first.")
+    with progress_bar():
+        table = probe(
+            view.model(),
+            view.keep_input(file.name, file.getvalue()),
+            text=text or None,
+            label=label or None,
+            kind=kind,
+            site=None if kind == "sparse" else site,
+            layers=layers or None,
+            workspace=view.workspace,
+        )
+    go(html.address("probes", probe=Path(table.attrs["folder"]).name))
+    st.rerun()
