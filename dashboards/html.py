@@ -41,6 +41,7 @@ a.ls-link {{ color: inherit; text-decoration: underline dotted; text-underline-o
 .ls-text {{ white-space: pre-wrap; overflow-wrap: anywhere; }}
 .ls-command {{ font: .78rem monospace; opacity: .75; user-select: all; white-space: pre-wrap;
   overflow-wrap: anywhere; }}
+.ls-account h2 {{ font-size: 1.2rem; padding: 0 0 .5rem; }} .ls-account p {{ margin: .4rem 0; }}
 .ls-error {{ background: #d9302526; border-radius: 6px; padding: 12px 16px; }}
 [data-testid=stMainBlockContainer] {{ padding: 3.5rem 2.2rem; }}
 [data-testid=stMainBlockContainer] h3 {{ font-size: 1.15rem; padding: .5rem 0 .3rem; }}

@@ -12,7 +12,7 @@ from .html import STYLE
 from .view import View
 from .widgets import NEXT_PAGE, section
 
-_PAGES = ("overview", "neurons", "prompt", "heads", "ablation", "probes", "memory")
+_PAGES = ("overview", "neurons", "prompt", "heads", "ablation", "probes", "memory", "claims")
 
 
 def show(workspace: str, first_model: str, device: str, dtype: str) -> None:

@@ -23,8 +23,15 @@ def info(model: Decoder, *, workspace: Location | None = None) -> pd.DataFrame:
         ledger[next(part for mark, part in parts.items() if mark in name)] += weight.numel()
     total = ledger.total()
     rows: list[tuple[object, ...]] = [
-        *(("architecture", name, value) for name, value in _architecture(config).items()),
-        *(("sites", name, shapes) for name in AXES if (shapes := _shapes(config, name))),
+        *(
+            ("architecture", name, value, None, None)
+            for name, value in _architecture(config).items()
+        ),
+        *(
+            ("sites", name, shapes, None, None)
+            for name in AXES
+            if (shapes := _shapes(config, name))
+        ),
         *(
             ("parameters", part, f"{n * model.dtype.itemsize / 1e6:,.1f} MB", n, n / total)
             for part, n in {**ledger, "total": total}.items()

@@ -55,9 +55,10 @@ def attribute(
     """
     check_choice("level of attribution", by, _KINDS)
     config = model.config
-    if config.block == "post":
+    if config.block == "post" or not config.residual:
         raise InputError(
-            "Post-norm blocks renormalise the stream, so it is no sum of parts to attribute."
+            "Post-norm blocks, and blocks without residual connections, do not add to the stream "
+            "alone, so it is no sum of parts to attribute."
         )
     columns = Columns(prompt=prompt, answer=answer, foil=foil)
     scored = read_task(

@@ -34,6 +34,10 @@ class Estimate(NamedTuple):
         return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
 
+def exactly(value: float) -> Estimate:
+    return Estimate(value, value, value)
+
+
 UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 

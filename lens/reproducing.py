@@ -1,5 +1,6 @@
 """From a result's manifest to the command that makes it again."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from .display import visible
 
 # The option that each command takes without a flag. `data` is the manifest's own field.
 _ARGUMENTS = {
-    **dict.fromkeys(("index", "neuron", "probe", "roles", "claims"), "data"),
+    **dict.fromkeys(("index", "neuron", "probe", "roles", "claim", "claims", "train"), "data"),
     **dict.fromkeys(("lens", "trace", "attention"), "prompt"),
     **dict.fromkeys(("tokens", "apply"), "text"),
     **dict.fromkeys(("ablate", "patch"), "components"),
@@ -35,8 +36,12 @@ def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
     options |= {"untrained": True} if is_untrained else {}
     if kind not in ("neuron", "search"):
         options["dtype"] = manifest["dtype"]
-    if kind == "index":
+    if kind == "train":
+        options |= {"model": None, "to": model}
+        options["set"] = [f"{k}={json.dumps(v)}" for k, v in options.pop("config").items()]
+    if kind in ("index", "train"):
         options["data"] = manifest["data"].split(", ")
+    if kind == "index":
         is_whole = len(options["layers"]) == manifest["config"]["n_layers"]
         options |= {"layers": None} if is_whole else {}
         options |= {"top_k": None} if options["top_k"] == DEFAULT_TOP_K else {}
@@ -48,7 +53,7 @@ def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
         options["corpus" if is_corpus else "task"] = options.get("corpus") or manifest["data"]
     arguments = options.pop(_ARGUMENTS.get(kind, ""), [])
     options.pop("data", None)
-    words = ["layerscope", "memory" if kind == "sub-updates" else kind]
+    words = ["layerscope", {"sub-updates": "memory", "claim": "claims"}.get(kind, kind)]
     flags = [word for name, value in options.items() for word in _flag(name, value)]
     arguments = arguments if isinstance(arguments, list) else [arguments]
     if any(argument.startswith("-") for argument in arguments):

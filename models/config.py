@@ -1,14 +1,16 @@
 """The design space of the decoder. A checkpoint family is one way of filling in `Config`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from .errors import InputError, check_choice, check_range
 
 DEFAULT_MODEL = "openai-community/gpt2"
 UNTRAINED = " (untrained)"  # ends the name of a model's copy with random weights
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "identity"]
+# `off` silences every neuron, which leaves a model of attention alone.
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "identity", "off"]
 
 
 def _check_literals(settings: object) -> None:
@@ -76,7 +78,8 @@ class Config:
     # each sublayer's output (output), on its input and output (sandwich), or before two
     # sublayers that read the same residual (parallel).
     block: Literal["pre", "post", "output", "sandwich", "parallel"] = "pre"
-    norm: Literal["layer", "rms", "rms_plus_one"] = "layer"
+    residual: bool = True  # False: each sublayer's output replaces the stream
+    norm: Literal["layer", "rms", "rms_plus_one", "none"] = "layer"
     norm_eps: float = 1e-5
 
     activation: Activation = "gelu_tanh"
@@ -108,10 +111,41 @@ class Config:
         }
         for name, default in derived.items():
             object.__setattr__(self, name, getattr(self, name) or default)
+        for size in ("n_kv_heads", "head_width", "ffn_width"):
+            check_range(size, getattr(self, size), 1)
+        if self.experts:
+            check_range("The number of active experts", self.experts.active, 1, self.experts.count)
         if self.n_heads % self.n_kv_heads:
             raise InputError(f"{self.n_heads} heads cannot share {self.n_kv_heads} KV heads.")
         if len(self.windows) != self.n_layers:
             raise InputError(f"{len(self.windows)} windows given for {self.n_layers} layers.")
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Config":
+        """The inverse of `asdict`, after JSON has turned its tuples into lists."""
+
+        def built(kind: Any, given: object) -> Any:
+            if not isinstance(given, Mapping):
+                raise InputError(
+                    f"The settings of {kind.__name__} should be an object, not {given!r}."
+                )
+            parts = {"rotary": Rotary, "window_rotary": Rotary, "experts": Experts}
+            hints, settings = get_type_hints(kind), {}
+            for name, value in given.items():
+                check_choice("setting", name, hints)
+                value = built(parts[name], value) if name in parts and value is not None else value
+                settings[name] = tuple(value) if isinstance(value, list) else value
+                if hints[name] in (int, bool) and type(value) is not hints[name]:
+                    raise InputError(
+                        f"{name} should be of type {hints[name].__name__}, not {value!r}."
+                    )
+            return kind(**settings)
+
+        try:
+            config: Config = built(cls, values)
+        except TypeError as error:
+            raise InputError(f"The architecture's settings do not fit: {error}") from error
+        return config
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer not in self.experts.dense_layers else None

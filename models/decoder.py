@@ -20,6 +20,8 @@ from .positions import sinusoids
 from .sites import Site
 from .tokenizer import Tokenizer
 
+INITIAL_STD = 0.02  # as GPT-2 has it
+
 # A hook may widen a batch of 1 to many edited copies, and the last layer may drop positions.
 Residual = Float[Tensor, "_batch _position width"]
 
@@ -55,10 +57,13 @@ class Block(nn.Module):
         attn_out = self.attention(self.attn_norm(pre), call, n_outputs)
         attn_out = call.visit("attn_out", layer, self.attn_out_norm(attn_out))
         pre = pre[:, -n_outputs:]
-        mid = call.visit("resid_mid", layer, self.mid_norm(pre + attn_out))
+        mid = call.visit("resid_mid", layer, self.mid_norm(self._add(pre, attn_out)))
         mlp_out = self.ffn(self.ffn_norm(pre if self.config.block == "parallel" else mid), call)
         mlp_out = call.visit("mlp_out", layer, self.ffn_out_norm(mlp_out))
-        return call.visit("resid_post", layer, self.post_norm(mid + mlp_out))
+        return call.visit("resid_post", layer, self.post_norm(self._add(mid, mlp_out)))
+
+    def _add(self, stream: Residual, update: Residual) -> Residual:
+        return stream + update if self.config.residual else update
 
 
 class Decoder(nn.Module):
@@ -212,4 +217,4 @@ class Decoder(nn.Module):
                 elif isinstance(module, Norm):
                     parameter.fill_(0 if module.kind == "rms_plus_one" else 1)
                 else:
-                    parameter.normal_(std=0.02, generator=generator)
+                    parameter.normal_(std=INITIAL_STD, generator=generator)

@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     "gelu_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
     "silu": (F.silu, "swish", ""),
     "identity": (lambda values: values, "none", ""),
+    "off": (torch.zeros_like, "", ""),
 }
 
 
@@ -41,7 +42,7 @@ def linear(
     plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() * len(weight) > 0
     if not plain or "AVX" not in _INSTRUCTIONS or torch.is_grad_enabled():
         return function(F.linear(inputs, weight, bias))
-    if "512" in _INSTRUCTIONS:
+    if "512" in _INSTRUCTIONS and name:
         return _onednn(inputs, weight, bias, name, [], variant)
     n_out, n_in = weight.shape
     if inputs.numel() >= 256 * n_in and 32 < n_out <= 16 * n_in:
@@ -99,4 +100,4 @@ class Norm(nn.Module):
 
 
 def norm_if(wanted: bool, config: Config, *shape: int) -> Norm | nn.Identity:
-    return Norm(config, *shape) if wanted else nn.Identity()
+    return Norm(config, *shape) if wanted and config.norm != "none" else nn.Identity()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import altair as alt
 import vl_convert
@@ -12,6 +13,7 @@ from ..lens.display import NEGATIVE, POSITIVE, visible
 from .verdicts import NOT_SUPPORTED, SUPPORTED
 
 REPORT_FILE = "report.html"
+Figure = Chart | alt.VConcatChart
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 50rem; margin: 2rem auto; padding: 0 1rem;
@@ -21,10 +23,15 @@ svg { max-width: 100%; height: auto; }
 """
 
 
-def svg(chart: Chart | alt.VConcatChart) -> str:
+def specification(chart: Figure) -> dict[str, Any]:
+    """A chart as Vega-Lite, with its data inside."""
     sized = chart if isinstance(chart, alt.VConcatChart) else chart.properties(width=620)
-    styled = sized.configure(font="sans-serif").configure_view(stroke=None)
-    return vl_convert.vegalite_to_svg(styled.to_dict(), allowed_base_urls=[])
+    return dict(sized.configure(font="sans-serif").configure_view(stroke=None).to_dict())
+
+
+def svg(chart: Figure | dict[str, Any]) -> str:
+    plain = chart if isinstance(chart, dict) else specification(chart)
+    return vl_convert.vegalite_to_svg(plain, allowed_base_urls=[])
 
 
 def badge(verdict: str) -> str:

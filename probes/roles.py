@@ -13,7 +13,6 @@ from jaxtyping import Float
 
 from ..lens.ablation import ablate
 from ..lens.defaults import DEFAULT_WORKSPACE
-from ..lens.public import data_folder
 from ..lens.tables import Table, source_name
 from ..lens.workspace import Location, describe, finish
 from ..models.decoder import Decoder
@@ -21,6 +20,7 @@ from ..models.errors import InputError, check_choice
 from . import report
 from .collecting import Placement
 from .data.labelled import Label, Labelled
+from .data.named import sentiment_files
 from .data.reading import Reading, sampled
 from .layerwise import Method, fit_layers
 from .probing import score_table, scratch_in
@@ -70,11 +70,7 @@ def roles(
     sources: dict[str, Table] = {n: TASKS[n][data == "public"] for n in TASKS if n in names}
     if "sentiment" in sources and sentiment is not None:
         sources["sentiment"] = sentiment
-    elif (
-        data == "public"
-        and tasks is None
-        and not any((data_folder() or Path()).glob("uci_sentiment"))
-    ):
+    elif data == "public" and tasks is None and not sentiment_files():
         log.warning("Sentiment is left out: it has no download. Give a file with `--sentiment`.")
         del sources["sentiment"]
     if not sources:

@@ -21,6 +21,12 @@ def above(estimate: Estimate, bar: float) -> str:
     return NOT_SUPPORTED if estimate.high <= bar else INCONCLUSIVE
 
 
+def judged(claim: str, what: str, estimate: Estimate, bar: float, spec: str) -> Finding:
+    """The claim holds if the estimate is above the bar."""
+    evidence = f"{what}: {estimate.text(spec)}, where the bar is {bar:{spec}}."
+    return Finding(claim, above(estimate, bar), evidence)
+
+
 def all_of(*verdicts: str) -> str:
     """One part that fails refutes the whole."""
     order = (NOT_SUPPORTED, INCONCLUSIVE, SUPPORTED)

@@ -71,7 +71,8 @@ def command(tiny_folder, monkeypatch, capsys):
         monkeypatch.setattr(log, name, getattr(log, name))
 
     def run(*arguments):
-        model = [] if "--model" in arguments else ["--model", tiny_folder]
+        is_settled = "--model" in arguments or arguments[0] == "train"
+        model = [] if is_settled else ["--model", tiny_folder]
         monkeypatch.setattr(sys, "argv", ["layerscope", *map(str, [*arguments, *model])])
         with pytest.raises(SystemExit) as stopped:
             main()

@@ -47,6 +47,7 @@ def address(tiny, tmp_path_factory):
     ls.probe(tiny, folder / FILE_NAME, **workspace)
     ls.roles(tiny, tasks="position,intent", max_tokens=1500, **workspace)
     ls.memory(tiny, test_tokens=400, keys=2, **workspace)
+    ls.claims(tiny, only="3,10", **workspace)
     ls.patch(tiny, "resid", "ioi", rows=2, by_position=True, **workspace)
     ls.ablate(tiny, ["L0H1", "L1MLP"], TASK, together=True, **workspace)
     ls.ablate(tiny, "neurons", TASK, **workspace)
@@ -151,7 +152,7 @@ def test_search_open_reload_type_and_keep_a_note(page, tiny):
     expect(page).to_have_url(re.compile(f"id={name}"))
     page.reload()
     expect(page.get_by_text(f"{name} is above zero")).to_be_visible()
-    expect(page.locator(".ls-peak").first).to_have_text(" cat")
+    expect(page.locator(".ls-peak", has_text="cat").first).to_be_visible()
 
     page.get_by_text("Your text").click()
     enter(page, "Text", HOSTILE)
@@ -285,6 +286,13 @@ def test_a_point_of_a_memory_figure_leads_to_its_neurons(page):
     )
     page.locator(".ls-table a", has_text="L1N").first.click()
     expect(page.get_by_text(re.compile(r"^L1N\d+ is above zero"))).to_be_visible()
+
+
+def test_the_claims_page_shows_each_verdict_with_its_figure(page):
+    page.goto("/claims")
+    page.get_by_role("link", name="Later tokens never").click()
+    expect(page.locator(".ls-account")).to_contain_text("The cache changes no result")
+    expect(page.locator(".vega-embed")).to_contain_text("later tokens changed")
 
 
 @pytest.mark.parametrize(

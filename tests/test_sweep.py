@@ -40,6 +40,7 @@ def models(draw, block):
         positions=one_of("rotary", "learned", "sinusoidal", "none"),
         rotary=one_of(ls.Rotary(), stretched),
         norm=one_of("layer", "rms"),
+        residual=one_of(True, True, False),
         gated=one_of(False, True),
         experts=one_of(None, ls.Experts(3, 2, 4, dense_layers=(1,))),
         windows=one_of((), (2, None, 3)),

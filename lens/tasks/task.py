@@ -92,6 +92,7 @@ def read_task(
         n_rows = DEFAULT_ROWS if rows is None else rows
         check_range("The number of rows", n_rows, 1, MAX_ROWS)
         read = _generate(model, name, n_rows + DEFAULT_ROWS, seed)
+        n_rows = min(n_rows, len(read)) if rows is None and read else n_rows
         if len(read) < n_rows:
             raise InputError(f"The task {name} has only {len(read)} rows for this model.")
     elif isinstance(task, str) and task in PUBLIC_TASKS:

@@ -16,7 +16,7 @@ class Family:
     defaults: Mapping[str, Any]  # for keys that config.json leaves out
     configure: Callable[[Settings], dict[str, Any]]  # config.json to the fields of `Config`
     # Our module's name to the stored one's; several stored names are stacked by rows.
-    names: Mapping[str, str]
+    names: Mapping[str, str]  # empty where the checkpoint has our own names
     prefix: str = r"model\."  # a pattern that stored names may start with
     unused: str = ""  # a pattern for stored weights that are no part of the text decoder
     transposed: bool = False  # the blocks' matrices are stored as [in, out]
@@ -237,9 +237,18 @@ FAMILIES = {
 }
 
 
+# What `layerscope train` writes.
+OWN_TYPE, OWN_FORMAT = "layerscope", 1
+_OWN = Family(name=OWN_TYPE, defaults={}, configure=dict, names={}, prefix="", adds_bos=True)
+
+
 def read_family(stored: dict[str, Any]) -> tuple[Family, Config]:
     """Interpret config.json, or refuse it by the name of what we cannot honour."""
     kind = stored.get("model_type")
+    if kind == OWN_TYPE:
+        if stored.get("format") != OWN_FORMAT:
+            raise InputError("This model was saved by a newer layerscope.")
+        return _OWN, Config.from_json(Settings(stored)["config"])
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(f"Model type {kind!r} is not supported. These are: {', '.join(FAMILIES)}.")
     if kind == "gemma3":

@@ -42,9 +42,9 @@ class StoredWeights:
 
     def settle_tying(self, tied: bool) -> bool:
         """Either tied tensor may be the stored one. Two that differ are not tied after all."""
-        embedding = self.family.names["embedding"]
         if not tied or UNEMBEDDING not in self.stored:
             return tied
+        embedding = self.family.names["embedding"]
         self.stored.setdefault(embedding, self.stored[UNEMBEDDING])
         if not torch.equal(self._read(embedding), self._read(UNEMBEDDING)):
             return False
@@ -70,8 +70,8 @@ class StoredWeights:
             setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
 
     def _sources(self, parameter: str) -> Iterator[str]:
-        if parameter == "untied_unembedding":
-            yield UNEMBEDDING
+        if not self.family.names or parameter == "untied_unembedding":
+            yield UNEMBEDDING if self.family.names else parameter
             return
         module, _, kind = parameter.rpartition(".") if "." in parameter else (parameter, "", "")
         numbers = re.findall(r"\d+", module)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from ...lens.public import DATA_SETTING, PUBLIC_TASKS, data_folder, fetch
 from ...lens.tables import read_rows
@@ -63,9 +64,13 @@ def _isarcasm() -> Iterator[Passage]:
                 )
 
 
-def _uci_sentiment() -> Iterator[Passage]:
+def sentiment_files() -> list[Path]:
     folder = data_folder()
-    if not folder or not (files := sorted(folder.glob("uci_sentiment/*_labelled.txt"))):
+    return sorted(folder.glob("uci_sentiment/*_labelled.txt")) if folder else []
+
+
+def _uci_sentiment() -> Iterator[Passage]:
+    if not (files := sentiment_files()):
         raise InputError(
             "The Sentiment Labelled Sentences (Kotzias et al. 2015, CC BY 4.0) have no pinned "
             "source. Get them from the UCI repository and give a file's path, or put them in "

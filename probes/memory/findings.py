@@ -4,8 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from ...lens.intervals import Estimate
-from ..verdicts import Finding, above
+from ..verdicts import Finding, judged
 from .measures import ALL, LOWER, UPPER, pooled
 from .values import N_DECILES
 
@@ -22,16 +21,12 @@ KEYS, VALUES, RISE, CAUSAL, ONE_PATTERN, REFINES = (
 def findings(table: pd.DataFrame) -> list[Finding]:
     get = partial(pooled, table)
 
-    def judged(claim: str, margin: Estimate, bar: float, spec: str, what: str) -> Finding:
-        evidence = f"{what}: {margin.text(spec)}, where the bar is {bar:{spec}}."
-        return Finding(claim, above(margin, bar), evidence)
-
     def beats_null(
         claim: str, measure: str, group: str, bar: float, spec: str, what: str, null: str
     ) -> Finding:
         value, chance = (get(measure, group, part).value for part in ("value", "null"))
         what = f"{what} is {value:{spec}}, against {chance:{spec}} for {null}. The difference"
-        return judged(claim, get(measure, group, "gain"), bar, spec, what)
+        return judged(claim, what, get(measure, group, "gain"), bar, spec)
 
     def trend(
         claim: str, measure: str, high: str, low: str, bar: float, spec: str, what: str
@@ -41,7 +36,7 @@ def findings(table: pd.DataFrame) -> list[Finding]:
             f"{what} is {first.value:{spec}} ({high}) against {second.value:{spec}} ({low}). "
             "The difference"
         )
-        return judged(claim, first.minus(second), bar, spec, what)
+        return judged(claim, what, first.minus(second), bar, spec)
 
     pairs, agreeing = (
         "The share of trigger pairs with",
@@ -78,10 +73,10 @@ def findings(table: pd.DataFrame) -> list[Finding]:
         ),
         judged(
             "A trigger's last token matters more than its first.",
+            "The further share of the activation that is lost with the last token",
             get("last_minus_first").negated(),
             0.1,
             ".0%",
-            "The further share of the activation that is lost with the last token",
         ),
         beats_null(VALUES, "agreement", UPPER, 0.005, ".2%", agreeing, "shuffled pairs"),
         trend(RISE, "agreement", UPPER, LOWER, 0.005, ".2%", "Agreement"),
@@ -96,10 +91,10 @@ def findings(table: pd.DataFrame) -> list[Finding]:
         ),
         judged(
             "A layer's output is a composition, and seldom one memory's prediction.",
+            "The share of prefixes where no active memory has the FFN's top token",
             get("zero_agreement"),
             0.5,
             ".0%",
-            "The share of prefixes where no active memory has the FFN's top token",
         ),
         trend(
             REFINES,
@@ -112,11 +107,11 @@ def findings(table: pd.DataFrame) -> list[Finding]:
         ),
         judged(
             "Sub-updates work by promoting tokens, more than by eliminating them.",
+            "What a dominant sub-update adds to a saturating token's logit, less "
+            "what it takes from an eliminated one's",
             promotion,
             0.0,
             ".3f",
-            "What a dominant sub-update adds to a saturating token's logit, less "
-            "what it takes from an eliminated one's",
         ),
         beats_null(
             CAUSAL,
@@ -129,11 +124,11 @@ def findings(table: pd.DataFrame) -> list[Finding]:
         ),
         judged(
             ONE_PATTERN,
-            get("middle_on_triggers"),
-            0.5,
-            ".0%",
             f"Chance is {get('middle_on_triggers', ALL, 'null').value:.0%} and the top of the "
             f"range has {get('top_on_triggers').value:.0%}. The share of mid-range firings that "
             "fall on a top trigger's token",
+            get("middle_on_triggers"),
+            0.5,
+            ".0%",
         ),
     ]

@@ -17,6 +17,7 @@ from .lens.index.reading import neuron as neuron
 from .lens.index.reading import open_index as open_index
 from .lens.index.searching import search as search
 from .lens.index.searching import similar as similar
+from .lens.intervals import mean_of as mean_of
 from .lens.logit_lens import logit_lens as logit_lens
 from .lens.markup import shade as shade
 from .lens.notes import read_notes as read_notes
@@ -39,6 +40,9 @@ from .models.config import Experts as Experts
 from .models.config import Rotary as Rotary
 from .models.decoder import Decoder as Decoder
 from .models.errors import InputError as InputError
+from .probes.claims.claim import Outcome as Outcome
+from .probes.claims.claim import claim as claim
+from .probes.claims.running import claims as claims
 from .probes.collecting import collect as collect
 from .probes.erasing import erase as erase
 from .probes.memory.study import memory as memory
@@ -46,3 +50,5 @@ from .probes.probing import probe as probe
 from .probes.roles import roles as roles
 from .probes.saved import apply as apply
 from .probes.saved import open_probe as open_probe
+from .probes.training.train import train as train
+from .probes.verdicts import judged as judged

@@ -1,5 +1,7 @@
 """Commands that run a whole study and say what held."""
 
+from json import loads
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -85,3 +87,93 @@ def memory(
         by_layer.reindex(columns=list(_MEMORY_SHOWN)).rename(columns=_MEMORY_SHOWN).reset_index()
     )
     print_findings([] if json else table.attrs["findings"])
+
+
+@app.command()
+def claims(
+    data: Annotated[str, Argument(help="samples, or public.")] = "samples",
+    only: Annotated[str | None, Option(help="Such as 1-10 or 3,8.", show_default="all")] = None,
+    add: Annotated[
+        list[Path] | None, Option(help="A Python file of your own claims, which is run.")
+    ] = None,
+    again: Annotated[bool, Option("--again", help="Do not reuse finished claims.")] = False,
+    seed: o.Seed = 0,
+    model: o.Model = o.MODEL,
+    revision: o.Revision = None,
+    untrained: o.Untrained = False,
+    device: o.Device = None,
+    dtype: o.Dtype = "float32",
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Test the textbook's claims about Transformers, and write a report."""
+    from .output import Output, print_findings
+
+    output = Output(workspace, out, json)
+    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    loaded = loaded.untrained(seed) if untrained else loaded
+    table = ls.claims(
+        loaded, data, only=only, add=add or (), again=again, seed=seed, workspace=workspace
+    )
+    output.export(table)
+    rows = [] if json else table.to_dict("records")
+    print_findings(row | {"claim": f"{row['claim']}. {row['statement']}"} for row in rows)
+
+
+@app.command()
+def train(
+    data: Annotated[list[str], Argument(help="A corpus, or the synthetic task facts or order.")],
+    to: Annotated[Path, Option(help="The new model's folder.")] = Path("trained-model"),
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A field of ls.Config, such as n_layers=4."),
+    ] = None,
+    steps: int = 1000,
+    batch_size: Annotated[
+        int | None, Option(help="Sequences in a step.", show_default="about 1,024 tokens")
+    ] = None,
+    learning_rate: float = 3e-3,
+    size: Annotated[
+        int | None, Option(help="Rows of a synthetic task.", show_default="1,024 facts")
+    ] = None,
+    documents: o.Documents = "paragraphs",
+    text: o.TextColumn = "text",
+    max_tokens: o.MaxTokens = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    dtype: Annotated[str, Option(help="float32, or bfloat16 for mixed precision.")] = "float32",
+    workspace: o.Workspace = o.WORKSPACE,
+    out: o.Out = None,
+    json: o.Json = False,
+) -> None:
+    """Train a small decoder that every other command can study. Run it again to resume."""
+    from .output import Output
+
+    output = Output(workspace, out, json)
+    table = ls.train(
+        data,
+        to,
+        config=dict(map(_setting, settings or ())),
+        steps=steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        size=size,
+        documents=documents,
+        text=text,
+        max_tokens=max_tokens,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        workspace=workspace,
+    )
+    output.export(table)
+    output.show(table)
+
+
+def _setting(spec: str) -> tuple[str, object]:
+    name, _, value = spec.partition("=")
+    try:
+        return name, loads({"True": "true", "False": "false"}.get(value, value))
+    except ValueError:
+        return name, value

@@ -1,0 +1,1 @@
+"""The textbook's claims about Transformers, each as a short experiment with a verdict."""

@@ -1,0 +1,147 @@
+"""What a claim is, and what its experiment is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import NamedTuple
+
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from ...lens import charts
+from ...lens.corpus import Corpus, CorpusReader
+from ...lens.intervals import Estimate, mean_of
+from ...lens.public import fetch
+from ...lens.workspace import Location, Workspace
+from ...models.decoder import Decoder
+from ..data.labelled import SAMPLES
+from ..memory.study import memory
+from ..report import Figure
+from ..roles import roles
+from ..verdicts import NOT_APPLICABLE, Finding
+
+
+class Outcome(NamedTuple):
+    """The verdict rests on all of the `findings`. The `asides` are only shown."""
+
+    findings: Sequence[Finding]
+    figure: Figure | None = None
+    asides: Sequence[Finding] = ()
+
+
+def not_applicable(reason: str) -> Outcome:
+    return Outcome([Finding("The experiment does not apply.", NOT_APPLICABLE, reason)])
+
+
+def bars(estimates: Mapping[str, Estimate], axis: str, spec: str = ".2f") -> Figure:
+    rows = pd.DataFrame(
+        [(name, *each) for name, each in estimates.items()], columns=["case", *Estimate._fields]
+    )
+    return charts.bars(rows, "case", "value", title=axis, spec=spec)
+
+
+def by_layer(
+    own: Float[Tensor, "layer passage"],
+    untrained: Float[Tensor, "layer passage"],
+    axis: str,
+    spec: str,
+) -> Figure:
+    points = [
+        (layer, name, *mean_of(row), values is untrained)
+        for name, values in (("this model", own), ("random weights", untrained))
+        for layer, row in enumerate(values.numpy())
+    ]
+    frame = pd.DataFrame(points, columns=["layer", "series", *Estimate._fields, "control"])
+    return charts.lines(frame, axis, spec=spec)
+
+
+@dataclass(frozen=True)
+class Study:
+    """The model under test, and the longer experiments that claims share."""
+
+    model: Decoder
+    data: str  # samples or public
+    seed: int
+    workspace: Location
+    reuse: bool = True
+
+    @property
+    def is_public(self) -> bool:
+        return self.data == "public"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.model.fingerprint()
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return fetch("ud-english")[1] if self.is_public else SAMPLES / "corpus"
+
+    def windows(self, n_tokens: int, length: int = 32) -> list[list[int]]:
+        """Random passages of equal length, the BOS included."""
+        length = min(length, self.model.config.context)
+        whole = [
+            w.ids
+            for w in CorpusReader(self.corpus).windows(self.model, length)
+            if len(w.ids) == length
+        ]
+        return Random(self.seed).sample(whole, min(len(whole), n_tokens // length))
+
+    @property
+    def index_name(self) -> str | None:
+        indexes = Workspace(self.workspace).results("index", fingerprint=self.fingerprint)
+        whole = (
+            r for r in indexes if len(r.manifest["options"]["layers"]) == self.model.config.n_layers
+        )
+        return next((result.name for result in whole), None)
+
+    @cached_property
+    def memory(self) -> pd.DataFrame:
+        """On the model's newest index of all layers, or else on a new one."""
+        index, test = self.index_name, self.corpus if self.is_public else None
+        names = None if test is None else CorpusReader(test).names
+        stored = self._stored("memory", index=index, layers=None, test=names)
+        if stored is not None:
+            return stored
+        corpus = fetch("ud-english")[0] if self.is_public else SAMPLES / "corpus"
+        return memory(
+            self.model,
+            None if index else corpus,
+            index=index,
+            test=test,
+            seed=self.seed,
+            workspace=self.workspace,
+        )
+
+    def roles(self, tasks: list[str]) -> pd.DataFrame:
+        stored = self._stored("roles", data=self.data, sentiment=None)
+        if stored is not None and {*tasks} <= {*stored["task"]}:
+            return stored[stored["task"].isin(tasks)]
+        return roles(self.model, self.data, tasks=tasks, seed=self.seed, workspace=self.workspace)
+
+    def _stored(self, kind: str, **wanted: object) -> pd.DataFrame | None:
+        for result in Workspace(self.workspace).results(
+            kind, fingerprint=self.fingerprint, seed=self.seed
+        ):
+            options = result.manifest["options"] | {"data": result.manifest["data"]}
+            if self.reuse and all(options.get(name) == value for name, value in wanted.items()):
+                return result.table()
+        return None
+
+
+@dataclass(frozen=True)
+class Claim:
+    run: Callable[..., Outcome]
+    statement: str
+    experiment: str
+    criterion: str
+    control: str
+
+
+def claim(
+    statement: str, *, experiment: str, criterion: str, control: str
+) -> Callable[[Callable[..., Outcome]], Claim]:
+    """Make a claim of a function from a `Study` to an `Outcome`."""
+    return lambda run: Claim(run, statement, experiment, criterion, control)

@@ -1,0 +1,109 @@
+"""`claims`: run each claim, keep it as it finishes, and write one report."""
+
+import inspect
+import json
+import logging
+import os
+import runpy
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ...lens.components import parse_numbers
+from ...lens.defaults import DEFAULT_WORKSPACE
+from ...lens.workspace import Location, Workspace, describe, finish
+from ...models.decoder import Decoder
+from ...models.errors import InputError, check_choice, check_range
+from .. import report
+from ..verdicts import all_of
+from . import attention, design, ffn, stream
+from .claim import Claim, Study
+from .reporting import write_claims
+
+log = logging.getLogger(__name__)
+
+TEXTBOOK = [
+    *(ffn.key_value_memories, ffn.sparse_activity, ffn.parameter_share, ffn.facts_in_ffns),
+    *(stream.roles_rise, attention.pronouns, attention.specialised_heads),
+    *(stream.embeddings, stream.refinement, stream.causality),
+    *(design.word_order, design.non_linearity, design.deep_stacks, design.capacity),
+]
+
+
+def claims(
+    model: Decoder,
+    data: str = "samples",
+    *,
+    only: str | Iterable[int] | None = None,
+    add: Iterable[Claim | Location] = (),
+    again: bool = False,
+    seed: int = 0,
+    workspace: Location = DEFAULT_WORKSPACE,
+) -> pd.DataFrame:
+    """Test claims 1-10 on the model, with `samples` or `public` data, and 11-14 on small new ones.
+
+    `add` holds the user's own claims, or Python files that define some, numbered from 15. Finished
+    claims are reused unless `again`.
+    """
+    check_choice("data", data, ("samples", "public"))
+    add = list(add)
+    known = TEXTBOOK + [each for given in add for each in _own_claims(given)]
+    if isinstance(only, str):
+        only = parse_numbers(only, "claims, such as 1-10 or 3,8")
+    numbers = sorted({*(only or range(1, len(known) + 1))})
+    for number in numbers:
+        check_range("A claim's number", number, 1, len(known))
+    Workspace(workspace).check_writable()
+    study, rows = Study(model, data, seed, workspace, reuse=not again), []
+    for number in numbers:
+        log.info("Claim %d: %s", number, known[number - 1].statement)
+        rows.append({"claim": number, **_tested(known[number - 1], number, study)})
+    figures = {str(row["claim"]): row.pop("figure") for row in rows}
+    table = pd.DataFrame(rows)
+    files = [os.fspath(each) for each in add if not isinstance(each, Claim)]
+    manifest = describe("claims", model, data, rows, {"only": numbers, "add": files, "seed": seed})
+    finish(table, manifest, model, workspace, partial(write_claims, table, figures))
+    log.info("The report is %s", Path(table.attrs["folder"], report.REPORT_FILE))
+    return table
+
+
+def _own_claims(given: Claim | Location) -> list[Claim]:
+    if isinstance(given, Claim):
+        return [given]
+    found = [each for each in runpy.run_path(os.fspath(given)).values() if isinstance(each, Claim)]
+    if not (found := [each for each in found if each not in TEXTBOOK]):
+        raise InputError(f"{given} defines no claim. Mark a function with `@ls.claim(...)`.")
+    return found
+
+
+def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
+    """Only the textbook's claims are reused: a user's own may rest on anything."""
+    store, model = Workspace(study.workspace), study.model
+    texts = {name: value for name, value in vars(claim).items() if name != "run"}
+
+    def manifest() -> dict[str, Any]:
+        index = study.index_name if claim is ffn.key_value_memories else None
+        source = inspect.getsource(inspect.getmodule(claim.run) or claim.run)
+        options = {"only": [number], "seed": study.seed}
+        return describe("claim", model, study.data, [source, index], options)
+
+    if number <= len(TEXTBOOK) and study.reuse:
+        for result in store.results(fingerprint=study.fingerprint, **manifest()):
+            log.info("Already done")
+            return dict(json.loads(result.table()["outcome"][0]))
+    findings, figure, asides = claim.run(study)
+    row = texts | {
+        "verdict": all_of(*(finding.verdict for finding in findings)),
+        "evidence": " ".join(f"{f.claim} [{f.verdict}] {f.evidence}" for f in (*findings, *asides)),
+        "findings": [each._asdict() for each in findings],
+        "asides": [each._asdict() for each in asides],
+        "figure": None if figure is None else report.specification(figure),
+    }
+    if number <= len(TEXTBOOK):
+        table = pd.DataFrame({"outcome": [json.dumps(row)]})
+        table.attrs = manifest() | {"fingerprint": study.fingerprint}
+        store.save(table)
+    return row

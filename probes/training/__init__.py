@@ -1,0 +1,1 @@
+"""Training small decoders, on a corpus or on a synthetic task."""

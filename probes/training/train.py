@@ -1,0 +1,154 @@
+"""`train`: a new decoder in a folder that every command can study."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...lens.corpus import Corpus, CorpusReader
+from ...lens.export import write_whole
+from ...lens.progress import progress
+from ...lens.workspace import Location, describe, finish
+from ...models.checkpoints.loading import load, pick_device
+from ...models.checkpoints.saving import checkpoint_files
+from ...models.config import Config
+from ...models.decoder import Decoder
+from ...models.errors import InputError, check_choice
+from ...models.training import Schedule, Trainer, evaluate
+from .lessons import SYNTHETIC, Lessons, corpus_lessons
+
+log = logging.getLogger(__name__)
+
+SMALL = {"vocab_size": 2048, "context": 128, "width": 64, "n_layers": 2, "n_heads": 4}
+MAX_PARAMETERS = 1_000_000_000
+_STATE_FILE = "training.state"
+_TOKENS_PER_STEP, _REPORTS, _SECONDS_BETWEEN_CHECKPOINTS = 1024, 10, 60
+
+
+def train(
+    data: Corpus,
+    to: Location = "trained-model",
+    *,
+    config: Config | Mapping[str, Any] | None = None,
+    steps: int = 1000,
+    batch_size: int | None = None,
+    learning_rate: float = 3e-3,
+    size: int | None = None,
+    documents: str = "paragraphs",
+    text: str = "text",
+    max_tokens: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    dtype: str = "float32",
+    workspace: Location | None = None,
+) -> pd.DataFrame:
+    """Train on a corpus, or on the synthetic task `facts` or `order`, and return the losses.
+
+    `config` holds fields of `ls.Config`, over a small default. Its `vocab_size` bounds the
+    tokenizer that is trained on a corpus. The same call resumes from the last checkpoint in the
+    folder `to`.
+    """
+    check_choice("dtype for training", dtype, ("float32", "bfloat16"))
+    settings = asdict(config) if isinstance(config, Config) else dict(config or {})
+    architecture, folder = Config.from_json(SMALL | settings), Path(to).expanduser()
+    schedule = Schedule(steps, 1 if batch_size is None else batch_size, learning_rate, seed=seed)
+    if folder.exists() and not (folder / _STATE_FILE).exists() and any(folder.glob("[!.]*")):
+        raise InputError(f"{folder} already holds other files. Choose a new folder with `--to`.")
+    name = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if isinstance(name, str) and name in SYNTHETIC:
+        lessons = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
+    else:
+        reader = CorpusReader(data, documents, text, max_tokens)
+        lessons = corpus_lessons(reader, architecture.vocab_size, architecture.context)
+        name = ", ".join(reader.names)
+    length = lessons.train.ids.shape[1] - 1
+    schedule = replace(schedule, batch_size=batch_size or max(1, _TOKENS_PER_STEP // length))
+    model = new_model(architecture, lessons, seed).to(pick_device(device))
+    trainer = Trainer(model, schedule, is_mixed=dtype == "bfloat16")
+    digest = hashlib.sha256(lessons.train.ids.contiguous().numpy().data).hexdigest()
+    job = json.dumps([digest, asdict(model.config), asdict(schedule), dtype])
+    history = _run(trainer, lessons, folder, job)
+
+    table = pd.DataFrame(history, columns=["step", "train_loss", "validation_loss", "accuracy"])
+    options = {"config": settings, "steps": steps, "batch_size": batch_size, "size": size}
+    options |= {"learning_rate": learning_rate, "seed": seed, "max_tokens": max_tokens}
+    trained = load(folder, device="cpu")
+    manifest = describe(
+        "train", trained, str(name), digest, options | {"documents": documents, "text": text}
+    )
+    log.info("The model is in %s. Study it with --model %s", folder, folder)
+    return finish(table, manifest | {"dtype": dtype}, trained, workspace)
+
+
+def new_model(config: Config, lessons: Lessons, seed: int) -> Decoder:
+    config = replace(config, vocab_size=lessons.tokenizer.backend.get_vocab_size())
+    if lessons.train.ids.shape[1] - 1 > config.context:
+        raise InputError(f"This task needs a context of {lessons.train.ids.shape[1] - 1}.")
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in Decoder(config, seed=None).parameters())
+    if size > MAX_PARAMETERS:
+        raise InputError(f"That model has {size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
+    return Decoder(config, lessons.tokenizer, seed=seed)
+
+
+def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[list[float]]:
+    history, steps = _resume(trainer, folder, job), trainer.schedule.steps
+    reports = {steps * n // _REPORTS for n in range(1, _REPORTS + 1)}
+
+    def save() -> float:
+        """The state comes first: it marks the folder as ours, and the rest follows from it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        metadata = {"job": job, "history": json.dumps(history)}
+        files = {_STATE_FILE: safetensors.torch.save(trainer.state(), metadata)}
+        if lessons.task is not None:
+            files["task.csv"] = lessons.task.to_csv(index=False).encode()
+        for name, content in (files | checkpoint_files(trainer.model)).items():
+            write_whole(folder / name, content)
+        return time.monotonic()
+
+    saved, losses = save(), []
+    with progress("Training", steps - trainer.n_steps) as advance:
+        while trainer.n_steps < steps:
+            try:
+                losses.append(trainer.step(lessons.train))
+            except InputError as error:
+                raise InputError(
+                    f"Training diverged at step {trainer.n_steps}. Lower the learning rate."
+                ) from error
+            advance(1)
+            if trainer.n_steps in reports:
+                scores = evaluate(trainer.model, lessons.validation)
+                history.append([trainer.n_steps, sum(losses) / len(losses), *scores])
+                log.info("Step %d: validation loss %.3f", trainer.n_steps, scores[0])
+                losses = []
+            if not losses or time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+                saved = save()
+    return history
+
+
+def _resume(trainer: Trainer, folder: Path, job: str) -> list[list[float]]:
+    path = folder / _STATE_FILE
+    if not path.exists():
+        return []
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()
+        if metadata["job"] != job:
+            raise InputError(
+                f"{folder} holds a model that was trained on other data or with other settings. "
+                "Choose a new folder with `--to`."
+            )
+        trainer.restore(safetensors.torch.load(path.read_bytes()))
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged, so training cannot resume: {error}") from error
+    log.info("Resuming at step %d", trainer.n_steps)
+    return list(json.loads(metadata["history"]))
