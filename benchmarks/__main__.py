@@ -3,12 +3,12 @@ import argparse
 import torch
 import transformers
 
-from . import indexing, probing, running, sweeps
+from . import indexing, probing, recording, running, sweeps
 
 JOBS = {
     job.__name__: job
     for job in (
-        *(running.generation, running.startup),
+        *(recording.recording, running.generation, running.startup),
         *(sweeps.heads, sweeps.neurons, sweeps.ragged, sweeps.llama, sweeps.top),
         indexing.index,
         probing.probes,
@@ -23,7 +23,7 @@ if unknown := set(names) - set(JOBS):
     parser.error(f"no such job: {min(unknown)}")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-print("| job | layerscope | peer | its time | ratio |\n| --- | --- | --- | --- | --- |")
+print("| job | layerscope | peer | its cost | ratio |\n| --- | --- | --- | --- | --- |")
 with torch.no_grad():
     for name in names:
         JOBS[name]()

@@ -1,14 +1,18 @@
 """Timing, checking that results agree, and printing rows of a Markdown table."""
 
+import ctypes
+import gc
 import os
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
 
+import layerscope as ls
 from layerscope.models.layers import linear
 from layerscope.probes.data.labelled import SAMPLES
 
@@ -18,20 +22,39 @@ DATA = Path(folder) if (folder := os.environ.get("LAYERSCOPE_DATA")) else None
 CORPUS = DATA / "wikitext_raw/wiki.valid.raw" if DATA else SAMPLES / "corpus"
 
 
-def timed(work: Callable[[], object], repeats: int = 1) -> tuple[float, object]:
-    """The fastest of several runs, and the result."""
-    seconds = []
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float  # the peak, over what the process held before
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(self.seconds * factor, self.gigabytes)
+
+    def then(self, other: "Cost") -> "Cost":
+        return Cost(self.seconds + other.seconds, max(self.gigabytes, other.gigabytes))
+
+
+def _gigabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e9
+
+
+def timed(work: Callable[[], object], repeats: int = 1) -> tuple[Cost, object]:
+    """The fastest of several runs, and the result. Memory is read as Linux gives it."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would hide a part of the peak
+    Path("/proc/self/clear_refs").write_text("5")
+    before, seconds = _gigabytes("VmRSS"), []
     for _ in range(repeats):
-        started = time.perf_counter()
+        started, result = time.perf_counter(), None
         result = work()
         seconds.append(time.perf_counter() - started)
-    return min(seconds), result
+    return Cost(min(seconds), _gigabytes("VmHWM") - before), result
 
 
+@cache
 def matmul_rate(dtype: torch.dtype = torch.float32) -> float:
     """Operations a second in a large product, through the faster of PyTorch's two libraries."""
     a, b = torch.randn(2, 2048, 2048, dtype=dtype)
-    seconds = [timed(partial(f, a, b), repeats=8)[0] for f in (torch.mm, linear)]
+    seconds = [timed(partial(f, a, b), repeats=8)[0].seconds for f in (torch.mm, linear)]
     return 2 * 2048**3 / min(seconds)
 
 
@@ -41,8 +64,15 @@ def check_agreement(peer: str, theirs: object, ours: object, tolerance: float = 
         raise SystemExit(f"{peer} and layerscope disagree by {gap:.2g}")
 
 
-def report(job: str, ours: float, peer: str, theirs: float) -> None:
-    print(f"| {job} | {ours:.2f} s | {peer} | {theirs:.2f} s | {theirs / ours:.1f}x |", flush=True)
+def matmul_share(model: ls.Decoder, n_tokens: float, cost: Cost) -> str:
+    """For work that passes so many tokens through all of the blocks."""
+    operations = 2 * n_tokens * sum(weight.numel() for weight in model.blocks.parameters())
+    return f" ({operations / cost.seconds / matmul_rate(model.dtype):.0%} of the matmul rate)"
+
+
+def report(job: str, ours: Cost, peer: str, theirs: Cost) -> None:
+    first, second = (f"{c.seconds:,.{2 if c.seconds < 10 else 0}f} s, {c.gigabytes:.2f} GB" for c in (ours, theirs))
+    print(f"| {job} | {first} | {peer} | {second} | {theirs.seconds / ours.seconds:.1f}x |", flush=True)
 
 
 def load_peer(name: str | Path, **options: object) -> transformers.PreTrainedModel:

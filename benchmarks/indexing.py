@@ -13,7 +13,8 @@ from layerscope.lens.corpus import CorpusReader
 from layerscope.lens.index.scanning import Scan
 from layerscope.lens.index.tokens import CorpusTokens
 
-from .harness import CORPUS, GPT2, check_agreement, load_peer, matmul_rate, report, timed
+from .harness import CORPUS, GPT2, check_agreement, matmul_share, report, timed
+from .recording import neuron_readers
 
 _TOP_K = 20
 
@@ -26,24 +27,20 @@ def _ours(model: ls.Decoder, tokens: CorpusTokens, scratch: Path) -> Scan:
     return scan
 
 
-def _hooks(peer, model: ls.Decoder, tokens: CorpusTokens) -> torch.Tensor:
+def _running_top_k(read, model: ls.Decoder, tokens: CorpusTokens) -> torch.Tensor:
     """On our batches, which have little padding. It keeps only top values and their places."""
-    layers = peer.transformer.h
-    values = torch.full((len(layers), _TOP_K, model.config.ffn_width), -torch.inf)
+    values = torch.full((model.config.n_layers, _TOP_K, model.config.ffn_width), -torch.inf)
     places = torch.zeros(values.shape, dtype=torch.long)
 
-    def keep(layer, _module, _inputs, neurons):
+    def keep(layer, neurons):
         peaks, at = neurons.masked_fill(~batch.mask[..., None], -torch.inf)[:, 1:].max(dim=1)
         at += torch.from_numpy(starts[batch.rows])[:, None] + 1
         values[layer], best = torch.cat([values[layer], peaks.float()]).topk(_TOP_K, dim=0)
         places[layer] = torch.cat([places[layer], at]).gather(0, best)
 
-    hooks = [b.mlp.act.register_forward_hook(partial(keep, n)) for n, b in enumerate(layers)]
     for starts, sequences in tokens.parts(tokens.share(0, 1)):  # noqa: B007 (`keep` reads them)
         for batch in batches(model, sequences):
-            peer.transformer(batch.ids, use_cache=False)
-    for hook in hooks:
-        hook.remove()
+            read(batch.ids, keep)
     return values[:, 0]
 
 
@@ -54,19 +51,19 @@ def index() -> None:
             print("This processor has no bfloat16 products, so that pass is not timed.")
             break
         model = ls.load(GPT2, device="cpu", dtype=dtype)
-        peer = load_peer(GPT2, dtype=model.dtype)
         with TemporaryDirectory() as folder:
             windows = CorpusReader(CORPUS, max_tokens=40_000).windows(model, 128)
             tokens = CorpusTokens(windows, Path(folder))
             ours, scan = timed(partial(_ours, model, tokens, Path(folder)))
-            theirs, maxima = timed(partial(_hooks, peer, model, tokens))
-        layers = scan.statistics.values()
-        if dtype == "float32":
-            check_agreement("hooks", maxima, torch.stack([s.summary()["maximum"] for s in layers]))
-        operations = 2 * tokens.n_tokens * sum(w.numel() for w in model.blocks.parameters())
-        share = operations / ours / matmul_rate(model.dtype)
-        job = f"Index pass, {tokens.n_tokens:,} tokens, {dtype} ({share:.0%} of the matmul rate)"
-        report(job, ours, "hooks and a running top-k", theirs)
+            layers = scan.statistics.values()
+            job = f"Index pass, {tokens.n_tokens:,} tokens, {dtype}"
+            job += matmul_share(model, tokens.n_tokens, ours)
+            for peer, read in neuron_readers(model.dtype).items():
+                theirs, maxima = timed(partial(_running_top_k, read, model, tokens))
+                if dtype == "float32":
+                    found = torch.stack([each.summary()["maximum"] for each in layers])
+                    check_agreement(peer, maxima, found)
+                report(job, ours, f"{peer}, a running top-k", theirs)
         examples.append(np.concatenate([s.arrays()["extreme_offsets"][:, 0] for s in layers]))
     if len(examples) == 2:
         print(f"bfloat16 keeps {overlap(*examples):.1%} of float32's top examples.")

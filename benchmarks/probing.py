@@ -1,7 +1,7 @@
 """Probing 13 layers for part of speech, beside `transformers` and scikit-learn."""
 
 from bisect import bisect_left
-from functools import partial
+from functools import partial, reduce
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -15,7 +15,7 @@ from layerscope.probes.data.reading import Reading
 from layerscope.probes.fitting.basis import Basis
 from layerscope.probes.fitting.logistic import LogisticFitter
 
-from .harness import DATA, GPT2, check_agreement, load_peer, report, timed
+from .harness import DATA, GPT2, Cost, check_agreement, load_peer, report, timed
 
 _C = 0.01
 _SAMPLED_LAYERS = (0, 4, 8, 12)  # of the 13; scikit-learn's time is scaled from these
@@ -81,12 +81,12 @@ def probes() -> None:
     names, is_test, words = map(np.array, zip(*rows, strict=True))
     labels, types = (np.unique(each, return_inverse=True)[1] for each in (names, words))
     control = np.random.default_rng(0).choice(labels, types.max() + 1)[types][~is_test]
-    known, truth, seconds = labels[~is_test], labels[is_test], np.zeros(3)
+    known, truth, seconds = labels[~is_test], labels[is_test], []
     for layer in _SAMPLED_LAYERS:
         train, scored = states[layer][~is_test], states[layer][is_test]
         ours, probe = timed(partial(_ours, torch.from_numpy(train), torch.from_numpy(known)))
         theirs, (scaler, fitted) = timed(partial(_theirs, train, known))
-        seconds += ours, theirs, timed(partial(_search_and_control, train, known, control))[0]
+        seconds.append((ours, theirs, timed(partial(_search_and_control, train, known, control))[0]))
         accuracy = (probe(torch.from_numpy(scored)).argmax(dim=1).numpy() == truth).mean()
         check_agreement(
             "scikit-learn", fitted.score(scaler.transform(scored), truth), accuracy, 0.003
@@ -96,8 +96,9 @@ def probes() -> None:
             probe(torch.from_numpy(train)), known, probe.weight.numpy() * scaler.scale_
         )
         print(f"Layer {layer - 1}: our objective is {reached / lowest:.6f} of scikit-learn's.")
-    ours, plain, extra = seconds * len(states) / len(_SAMPLED_LAYERS)
+    factor = len(states) / len(_SAMPLED_LAYERS)
+    ours, plain, extra = (reduce(Cost.then, each).times(factor) for each in zip(*seconds, strict=True))
     report(f"Fitting 13 layers of {name} at one penalty", ours, "scikit-learn (4 sampled)", plain)
     job, peer = "`probe`, with its penalty search and control task", "transformers and scikit-learn"
-    report(job, whole, f"{peer}, with both", recording + plain + extra)
-    report(job, whole, f"{peer}, with neither", recording + plain)
+    report(job, whole, f"{peer}, with both", recording.then(plain).then(extra))
+    report(job, whole, f"{peer}, with neither", recording.then(plain))

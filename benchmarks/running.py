@@ -27,6 +27,7 @@ with torch.no_grad():
     ids = tokenizer(tokenizer.bos_token + {_PROMPT!r}, return_tensors="pt")
     print(float(model(**ids, output_hidden_states=True).hidden_states[6][0, -1, 0]))
 """
+_PEAK = 'print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / 1e9)'
 _MEMORY = """
 import sys, layerscope as ls
 def peak(): return 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
@@ -42,6 +43,9 @@ def _python(script: str, *arguments: object) -> list[float]:
 
 
 def generation() -> None:
+    from transformer_lens.model_bridge import TransformerBridge
+
+    bridge = TransformerBridge.boot_transformers(GPT2, device="cpu")
     model, peer = ls.load(GPT2, device="cpu"), load_peer(GPT2)
     for n_prompts in (1, 8):
         ids = ls.run(
@@ -60,13 +64,17 @@ def generation() -> None:
         theirs, expected = timed(partial(peer.generate, ids, **options), repeats=3)
         check_agreement("transformers", expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
         report(f"100 greedy tokens, batch of {n_prompts}", ours, "transformers", theirs)
+        theirs, expected = timed(partial(bridge.generate, ids, max_new_tokens=100, do_sample=False, verbose=False))
+        check_agreement("TransformerLens", expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
+        report(f"100 greedy tokens, batch of {n_prompts}", ours, "TransformerLens", theirs)
 
 
 def startup() -> None:
     (ours, found), (theirs, expected) = (
-        timed(partial(_python, s), repeats=5) for s in (_OURS, _THEIRS)
+        timed(partial(_python, s + _PEAK), repeats=5) for s in (_OURS, _THEIRS)
     )
-    check_agreement("transformers", expected, found)
+    check_agreement("transformers", expected[0], found[0])
+    ours, theirs = ours._replace(gigabytes=found[1]), theirs._replace(gigabytes=expected[1])
     report("A new process to its first recorded prompt", ours, "transformers, offline", theirs)
 
 

@@ -14,7 +14,7 @@ from layerscope.lens.corpus import CorpusReader
 from layerscope.lens.tasks.task import Columns, read_task
 from layerscope.probes.data.labelled import SAMPLES
 
-from .harness import GPT2, check_agreement, load_peer, report, save_llama, timed
+from .harness import GPT2, check_agreement, load_peer, matmul_share, report, save_llama, timed
 
 ONE_PROMPT = pd.DataFrame(
     {"prompt": ["When John and Mary went to the shops, John gave the bag to"]}
@@ -30,6 +30,8 @@ def _compare(title: str, name: str, kind: str, task, n_looped: int, n_batched: i
     sweep = partial(ls.ablate, model, task=task, positions="all" if kind == "heads" else "last")
     sweep("L0MLP")
     seconds, table = timed(partial(sweep, kind))
+    if kind == "neurons":  # an edit reruns one token, from the layer after its own
+        title += matmul_share(model, len(table) * (1 - 1 / model.config.n_layers) / 2, seconds)
     scores = torch.tensor((table["baseline"] + table["effect"]).to_numpy())
     units = [(each.layer, *each.unit) for each in map(Component.parse, table["component"])]
     examples = read_task(model, task, Columns()).examples
@@ -53,7 +55,7 @@ def _compare(title: str, name: str, kind: str, task, n_looped: int, n_batched: i
         for size in sizes:  # each peer gets the batch size that suits it best
             taken, theirs = timed(partial(run, job, [units[n] for n in sample], size))
             check_agreement(label, theirs, scores[sample])
-            times.append(taken * len(units) / n_sampled)
+            times.append(taken.times(len(units) / n_sampled))
         report(title, seconds, f"{label} ({n_sampled:,} sampled)", min(times))
 
 

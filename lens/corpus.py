@@ -14,6 +14,7 @@ import pandas as pd
 
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
+from ..models.tokenizer import MAX_CHARACTERS
 from .defaults import NOTES_FILE
 from .prompts import check_fits
 from .sources import file_type, hub_files, is_on_hub, open_text
@@ -23,7 +24,6 @@ from .workspace import Location
 log = logging.getLogger(__name__)
 
 Corpus = Table | Iterable[Table]
-MAX_DOCUMENT_CHARACTERS = 10_000_000
 MARGIN = 4  # a character has at most this many tokens
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
 _SENTENCE = re.compile(r"#\s*text\s*=\s*(.*)")  # in CoNLL-U
@@ -58,10 +58,10 @@ class CorpusReader:
     def texts(self) -> Iterator[str]:
         for source in self._sources:
             for text in self._texts_of(source):
-                if len(text) > MAX_DOCUMENT_CHARACTERS:
+                if len(text) > MAX_CHARACTERS:
                     raise InputError(
                         f"{source_name(source)} has a document of over "
-                        f"{MAX_DOCUMENT_CHARACTERS:,} characters. If each line is a text of its "
+                        f"{MAX_CHARACTERS:,} characters. If each line is a text of its "
                         "own, pass `--documents lines`."
                     )
                 if "\0" in text:
@@ -119,11 +119,11 @@ class CorpusReader:
                 return
             lines: list[str] = []
             length = 0
-            while line := file.readline(MAX_DOCUMENT_CHARACTERS + 2):
+            while line := file.readline(MAX_CHARACTERS + 2):
                 ends = {"paragraphs": line.isspace(), "lines": True, "files": False}[self.documents]
                 lines.append(line)
                 length += len(line)
-                if length > MAX_DOCUMENT_CHARACTERS + 1:
+                if length > MAX_CHARACTERS + 1:
                     yield "".join(lines)  # to be refused, before any more is read
                 if ends:
                     yield "".join(lines).rstrip().lstrip("\n")

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import pandas as pd
+from safetensors import SafetensorError
 
 from ..models.errors import InputError
 from .defaults import DEFAULT_WORKSPACE
@@ -64,6 +65,14 @@ class Result:
             raise InputError(f"The result {self.folder} is damaged: {error}") from error
         table.attrs = dict(self.manifest)
         return table
+
+
+class NotSaved(OSError):
+    """The work was done, and `table` holds it."""
+
+    def __init__(self, table: pd.DataFrame, cause: Exception) -> None:
+        super().__init__(f"The result could not be saved: {cause}")
+        self.table = table
 
 
 class Workspace:
@@ -163,7 +172,10 @@ def finish(
     """Attach the manifest to a table and, given a workspace, save both there."""
     table.attrs = manifest
     if workspace is not None:
-        table.attrs["folder"] = str(Workspace(workspace).save(table, model, add_files).folder)
+        try:
+            table.attrs["folder"] = str(Workspace(workspace).save(table, model, add_files).folder)
+        except (OSError, SafetensorError) as error:
+            raise NotSaved(table, error) from error
     return table
 
 

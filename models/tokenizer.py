@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tokenizers
 
-from .errors import InputError
+from .errors import InputError, excerpt
 from .vocabulary import Vocabulary
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -15,6 +15,9 @@ _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte !=
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+
+
+MAX_CHARACTERS = 10_000_000  # in one text: tokenising takes about 100 bytes for each
 
 
 class Encoded(NamedTuple):
@@ -52,12 +55,12 @@ class Tokenizer:
         return [self.bos_id]
 
     def encode(self, texts: Sequence[str], bos: bool | None = None) -> list[list[int]]:
-        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(_checked(texts), add_special_tokens=False)
         return [self._with_prefix(each.ids, bos) for each in encodings]
 
     def encode_with_spans(self, texts: Sequence[str], bos: bool | None = None) -> list[Encoded]:
         encoded = []
-        for each in self.backend.encode_batch(list(texts), add_special_tokens=False):
+        for each in self.backend.encode_batch(_checked(texts), add_special_tokens=False):
             ids = self._with_prefix(each.ids, bos)
             encoded.append(Encoded(ids, [(0, 0)] * (len(ids) - len(each)) + each.offsets))
         return encoded
@@ -77,3 +80,10 @@ class Tokenizer:
         if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in spelling):
             return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
         return spelling.replace("▁", " ").encode()
+
+
+def _checked(texts: Sequence[str]) -> list[str]:
+    for text in texts:
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"The text {excerpt(text)} has over {MAX_CHARACTERS:,} characters.")
+    return list(texts)

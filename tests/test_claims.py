@@ -78,7 +78,7 @@ def test_attention_without_its_mask_and_a_wrong_cache_are_caught(tiny, monkeypat
 
 @pytest.mark.parametrize("number", [11, 12, 13, 14])
 def test_models_that_learn_nothing_refute_a_claim_about_training(tiny, number):
-    course = design.Course("facts", steps=1, batch_size=2)
+    course = design.Course("facts", steps=1, batch_size=2, size=400)
     assert all_of(*verdicts(running.TEXTBOOK[number - 1], tiny, course=course)) == "not supported"
 
 

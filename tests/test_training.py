@@ -111,11 +111,11 @@ def test_the_neurons_named_for_a_fact_are_the_ones_that_hold_it():
         shares = ls.attribute(model, "neurons", facts[row : row + 1]).query(
             "component.str.contains('L0N')"
         )
-        by_attribution = shares.nlargest(10, "effect")["component"]
-        by_ablation = ls.ablate(model, "neurons", facts[row : row + 1], top=40).nsmallest(
-            10, "effect"
+        by_attribution = shares.nlargest(32, "effect")["component"]
+        by_ablation = ls.ablate(model, "neurons", facts[row : row + 1], top=100).nsmallest(
+            32, "effect"
         )["component"]
-        drawn = [f"L0N{n}" for n in choose.sample(range(512), 10)]
+        drawn = [f"L0N{n}" for n in choose.sample(range(512), 32)]
         drops = [clean - recall(neurons) for neurons in (by_attribution, by_ablation, drawn)]
         losses_by_kind.append([[drop[row], (drop.sum() - drop[row]) / 255] for drop in drops])
     *named, (at_random, _) = torch.tensor(losses_by_kind).mean(0).tolist()

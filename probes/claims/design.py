@@ -32,6 +32,7 @@ class Course:
     batch_size: int
     learning_rate: float = 1e-2
     warm_up: float = 0.05
+    size: int = 4096  # facts, or rows of the order task
 
     def accuracies(self, seed: int, **settings: Any) -> Accuracies:
         sizes = {"vocab_size": 1, "context": 8, "width": 32, "n_layers": 1, "n_heads": 4}
@@ -43,7 +44,7 @@ def _accuracies(course: Course, config: Config, first_seed: int) -> Accuracies:
     found = []
     with progress(f"Training {N_SEEDS} models on {course.task}", N_SEEDS) as advance:
         for seed in range(first_seed, first_seed + N_SEEDS):
-            lessons = _lessons(course.task, seed)
+            lessons = _lessons(course.task, course.size, seed)
             schedule = Schedule(
                 course.steps, course.batch_size, course.learning_rate, course.warm_up, seed
             )
@@ -59,15 +60,16 @@ def _accuracies(course: Course, config: Config, first_seed: int) -> Accuracies:
 
 
 @cache
-def _lessons(task: str, seed: int) -> Lessons:
-    return SYNTHETIC[task](seed=seed)
+def _lessons(task: str, size: int, seed: int) -> Lessons:
+    return SYNTHETIC[task](size, seed)
 
 
 def _figure(arms: dict[str, Accuracies]) -> Figure:
     return bars({name: mean_of(each) for name, each in arms.items()}, "accuracy", ".0%")
 
 
-_ORDER, _FACTS = Course("order", 300, 64), Course("facts", 1000, 256)
+# The facts are many because attention alone learns 1,024, which leaves an FFN nothing to add.
+_ORDER, _FACTS = Course("order", 300, 64), Course("facts", 1500, 512)
 _DEEP = Course("order", 100, 32, warm_up=0)
 
 
@@ -100,7 +102,7 @@ def word_order(study: Study, course: Course = _ORDER) -> Outcome:
 
 @claim(
     "Attention alone is not enough, and an FFN without its non-linearity gains little.",
-    experiment=f"One-layer models memorise 1,024 invented facts, with a ReLU FFN, a linear one or "
+    experiment=f"One-layer models memorise 4,096 invented facts, with a ReLU FFN, a linear one or "
     f"none, over {N_SEEDS} seeds.",
     criterion="The ReLU FFN adds over 20 points, and the linear one less than half of what it "
     "adds.",
@@ -162,7 +164,7 @@ def deep_stacks(study: Study, course: Course = _DEEP) -> Outcome:
 
 @claim(
     "A wider FFN stores more facts.",
-    experiment="One-layer models with ever wider FFNs memorise 1,024 invented facts, over "
+    experiment="One-layer models with ever wider FFNs memorise 4,096 invented facts, over "
     f"{N_SEEDS} seeds.",
     criterion="Each widening adds over 5 points of facts recalled.",
     control="The narrower model, on the same facts and batches.",

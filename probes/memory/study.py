@@ -76,7 +76,7 @@ def memory(
     stored = open_index(model, index=index, workspace=workspace).narrowed(layers)
     survey, measures = Survey(stored), Measures(model.config.n_layers)
     windows = choose_windows(model, survey, reader, test_tokens, random)
-    test_name = "the built-in samples" if test is None else ", ".join(reader.names)
+    test_name = "the built-in samples" if test is None else ", ".join(Path(n).name for n in reader.names)
     setting = (
         f"Triggers: the top {stored.manifest['options']['top_k']} of each neuron in "
         f"{stored.manifest['tokens']:,} tokens ({stored.result.name}). Held-out text: "

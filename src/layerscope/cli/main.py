@@ -1,10 +1,12 @@
 """The `layerscope` command."""
 
 import logging
+import re
 import signal
 import sys
 
 import typer
+from safetensors import SafetensorError
 
 from ..lens.display import visible
 from ..models.errors import InputError
@@ -43,6 +45,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="layerscope")
-    except (InputError, OSError) as error:
-        log.error("%s", error)
+    except (InputError, OSError, SafetensorError, MemoryError) as error:
+        if (table := getattr(error, "table", None)) is not None:
+            from .output import print_table
+
+            print_table(table)
+        log.error("%s", str(error) or "Out of memory.")
+        sys.exit(2)
+    except RuntimeError as error:  # torch has no narrower one for the CPU
+        if not re.search("allocate memory|out of memory", str(error)):
+            raise
+        log.error("Out of memory. Use fewer layers or rows, a smaller batch or a smaller model.")
         sys.exit(2)
