@@ -71,8 +71,14 @@ def matmul_share(model: ls.Decoder, n_tokens: float, cost: Cost) -> str:
 
 
 def report(job: str, ours: Cost, peer: str, theirs: Cost) -> None:
-    first, second = (f"{c.seconds:,.{2 if c.seconds < 10 else 0}f} s, {c.gigabytes:.2f} GB" for c in (ours, theirs))
-    print(f"| {job} | {first} | {peer} | {second} | {theirs.seconds / ours.seconds:.1f}x |", flush=True)
+    first, second = (
+        f"{c.seconds:,.{2 if c.seconds < 10 else 0}f} s, {c.gigabytes:.2f} GB"
+        for c in (ours, theirs)
+    )
+    print(
+        f"| {job} | {first} | {peer} | {second} | {theirs.seconds / ours.seconds:.1f}x |",
+        flush=True,
+    )
 
 
 def load_peer(name: str | Path, **options: object) -> transformers.PreTrainedModel:

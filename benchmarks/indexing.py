@@ -9,9 +9,9 @@ import torch
 
 import layerscope as ls
 from layerscope.lens.batching import batches
-from layerscope.lens.corpus import CorpusReader
 from layerscope.lens.index.scanning import Scan
 from layerscope.lens.index.tokens import CorpusTokens
+from layerscope.lens.inputs.corpus import CorpusReader
 
 from .harness import CORPUS, GPT2, check_agreement, matmul_share, report, timed
 from .recording import neuron_readers

@@ -86,7 +86,9 @@ def probes() -> None:
         train, scored = states[layer][~is_test], states[layer][is_test]
         ours, probe = timed(partial(_ours, torch.from_numpy(train), torch.from_numpy(known)))
         theirs, (scaler, fitted) = timed(partial(_theirs, train, known))
-        seconds.append((ours, theirs, timed(partial(_search_and_control, train, known, control))[0]))
+        seconds.append(
+            (ours, theirs, timed(partial(_search_and_control, train, known, control))[0])
+        )
         accuracy = (probe(torch.from_numpy(scored)).argmax(dim=1).numpy() == truth).mean()
         check_agreement(
             "scikit-learn", fitted.score(scaler.transform(scored), truth), accuracy, 0.003
@@ -97,7 +99,9 @@ def probes() -> None:
         )
         print(f"Layer {layer - 1}: our objective is {reached / lowest:.6f} of scikit-learn's.")
     factor = len(states) / len(_SAMPLED_LAYERS)
-    ours, plain, extra = (reduce(Cost.then, each).times(factor) for each in zip(*seconds, strict=True))
+    ours, plain, extra = (
+        reduce(Cost.then, each).times(factor) for each in zip(*seconds, strict=True)
+    )
     report(f"Fitting 13 layers of {name} at one penalty", ours, "scikit-learn (4 sampled)", plain)
     job, peer = "`probe`, with its penalty search and control task", "transformers and scikit-learn"
     report(job, whole, f"{peer}, with both", recording.then(plain).then(extra))

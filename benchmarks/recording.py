@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import layerscope as ls
-from layerscope.lens.corpus import CorpusReader
+from layerscope.lens.inputs.corpus import CorpusReader
 
 from .harness import CORPUS, GPT2, check_agreement, load_peer, matmul_share, report, timed
 
@@ -27,7 +27,9 @@ def neuron_readers(dtype: torch.dtype = torch.float32) -> dict[str, Callable[...
         keep(layer, given[-1])
 
     def hooks(ids: torch.Tensor, keep: Keep) -> None:
-        added = [body.h[n].mlp.act.register_forward_hook(partial(on_output, keep, n)) for n in layers]
+        added = [
+            body.h[n].mlp.act.register_forward_hook(partial(on_output, keep, n)) for n in layers
+        ]
         body(ids, use_cache=False)
         for each in added:
             each.remove()
@@ -46,7 +48,9 @@ def neuron_readers(dtype: torch.dtype = torch.float32) -> dict[str, Callable[...
 
 def recording() -> None:
     model, readers = ls.load(GPT2, device="cpu"), neuron_readers()
-    tokens = [token for w in CorpusReader(CORPUS, max_tokens=2000).windows(model, 128) for token in w.ids]
+    tokens = [
+        token for w in CorpusReader(CORPUS, max_tokens=2000).windows(model, 128) for token in w.ids
+    ]
     for shape in ((1, 12), (8, 128), (1, 1000)):
         ids, kept = torch.tensor(tokens[: shape[0] * shape[1]]).view(shape), {}
         ours, run = timed(partial(ls.run, model, ids, record="neurons"), repeats=3)

@@ -64,7 +64,9 @@ def generation() -> None:
         theirs, expected = timed(partial(peer.generate, ids, **options), repeats=3)
         check_agreement("transformers", expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
         report(f"100 greedy tokens, batch of {n_prompts}", ours, "transformers", theirs)
-        theirs, expected = timed(partial(bridge.generate, ids, max_new_tokens=100, do_sample=False, verbose=False))
+        theirs, expected = timed(
+            partial(bridge.generate, ids, max_new_tokens=100, do_sample=False, verbose=False)
+        )
         check_agreement("TransformerLens", expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
         report(f"100 greedy tokens, batch of {n_prompts}", ours, "TransformerLens", theirs)
 

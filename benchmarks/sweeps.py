@@ -10,7 +10,7 @@ import torch
 
 import layerscope as ls
 from layerscope.lens.components import Component
-from layerscope.lens.corpus import CorpusReader
+from layerscope.lens.inputs.corpus import CorpusReader
 from layerscope.lens.tasks.task import Columns, read_task
 from layerscope.probes.data.labelled import SAMPLES
 

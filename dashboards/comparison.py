@@ -3,9 +3,9 @@
 import pandas as pd
 import streamlit as st
 
-from ..lens import markup
 from ..lens.edits import Edit
 from ..lens.logit_lens import logit_lens
+from ..lens.showing import markup
 from ..lens.steering import generate
 from ..models.decoder import Decoder
 from . import html

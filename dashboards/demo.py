@@ -7,7 +7,7 @@ from functools import partial
 from ..lens.ablation import ablate
 from ..lens.defaults import DEFAULT_WORKSPACE
 from ..lens.index.building import index
-from ..lens.workspace import Location, Workspace
+from ..lens.results.workspace import Location, Workspace
 from ..models.decoder import Decoder
 from ..probes.data.labelled import SAMPLES
 from ..probes.probing import probe

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 import pandas as pd
 
-from ..lens import markup
 from ..lens.components import Component
+from ..lens.showing import markup
 
 STYLE = f"""<style>{markup.TOKEN_STYLE}
 .ls-table {{ border-collapse: collapse; width: 100%; font-size: .92rem; }}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import streamlit as st
 
-from ..lens.workspace import Workspace
+from ..lens.results.workspace import Workspace
 from ..models.config import DEFAULT_MODEL
 from .html import STYLE
 from .view import View

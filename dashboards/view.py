@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import streamlit as st
 
-from ..lens.export import write_whole
 from ..lens.index.reading import NeuronIndex
 from ..lens.index.searching import Finder
-from ..lens.reproducing import command_for
-from ..lens.workspace import Result
+from ..lens.results.export import write_whole
+from ..lens.results.reproducing import command_for
+from ..lens.results.workspace import Result
 from ..models.checkpoints.files import split_model_name, weights_stamp
 from ..models.errors import InputError
 

@@ -10,11 +10,11 @@ from urllib.parse import parse_qsl
 import pandas as pd
 import streamlit as st
 
-from ..lens import charts, markup
-from ..lens.export import FORMATS
-from ..lens.progress import reporting_to
-from ..lens.reproducing import command_for
-from ..lens.workspace import Result
+from ..lens.results.export import FORMATS
+from ..lens.results.reproducing import command_for
+from ..lens.results.workspace import Result
+from ..lens.showing import charts, markup
+from ..lens.showing.progress import reporting_to
 from ..models.errors import InputError, excerpt
 from .view import View
 

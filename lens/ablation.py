@@ -12,17 +12,17 @@ import torch
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice
 from .components import Component, Layers, components_of, find_components
-from .corpus import Corpus, CorpusReader
 from .defaults import DEFAULT_CONTEXT
 from .effects import Scale, component_effects
+from .inputs.corpus import Corpus, CorpusReader
+from .inputs.tables import Table
 from .means import site_means
 from .positions import Positions, positions_name
+from .results.workspace import Location, describe, finish
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.tree import Example
-from .tables import Table
 from .tasks.task import Columns, Task, corpus_task, read_task
-from .workspace import Location, describe, finish
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import pandas as pd
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.sites import AXES, Site, feature_axes, layers_with
-from .workspace import Location, Workspace, describe
+from .results.workspace import Location, Workspace, describe
 
 
 def info(model: Decoder, *, workspace: Location | None = None) -> pd.DataFrame:

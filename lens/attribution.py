@@ -18,11 +18,11 @@ from ..models.sites import Site, find_sites
 from .batching import batches, watch
 from .components import GROUPS, components_of
 from .effects import Scale
-from .progress import progress
+from .inputs.tables import Table
+from .results.workspace import Location, describe, finish
+from .showing.progress import progress
 from .sweep.engine import MAX_SCORES, Scores
-from .tables import Table
 from .tasks.task import Columns, Task, read_task
-from .workspace import Location, describe, finish
 
 Vectors = Float[Tensor, "row width"]
 Shares = Float[Tensor, "row _part"]

@@ -11,7 +11,7 @@ from ..models.call import Activations
 from ..models.decoder import Decoder
 from ..models.errors import check_range
 from ..models.sites import Site
-from .prompts import Sequences, pad
+from .inputs.prompts import Sequences, pad
 
 # Matrix products reach their full rate by this many rows, and larger batches fall out of cache.
 _USEFUL_TOKENS = {"cpu": 1024}

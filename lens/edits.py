@@ -14,9 +14,9 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from .components import find_component
+from .inputs.prompts import Prompts, Sequences, encode_prompts
 from .means import site_means
 from .positions import Positions, check_positions, select_positions
-from .prompts import Prompts, Sequences, encode_prompts
 
 Change = Callable[[Activations], Activations]
 Value = float | Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..models.errors import check_range
 from .components import Component
-from .intervals import ratio_interval
+from .results.intervals import ratio_interval
 from .sweep.engine import Scores, Sweep
 from .sweep.screening import strongest
 

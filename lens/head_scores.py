@@ -9,7 +9,7 @@ from ..models.errors import check_range
 from ..models.sites import Site, find_sites
 from .batching import batches, watch
 from .components import components_of
-from .workspace import Location, describe, finish
+from .results.workspace import Location, describe, finish
 
 _FIRST_ID, _LAST_ID = 100, 20_000  # common tokens, past the special ones
 

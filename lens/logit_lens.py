@@ -7,10 +7,10 @@ from ..models.decoder import Decoder
 from ..models.errors import check_range
 from .components import Layers, find_layers
 from .edits import Edit
-from .prompts import Prompts
+from .inputs.prompts import Prompts
 from .recording import run
+from .results.workspace import Location, describe, finish
 from .weights import largest
-from .workspace import Location, describe, finish
 
 _ROWS_AT_ONCE = 128
 

@@ -9,8 +9,8 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import Site, feature_axes
 from .batching import batches, watch
-from .progress import progress
-from .prompts import Sequences
+from .inputs.prompts import Sequences
+from .showing.progress import progress
 
 
 def site_means(

@@ -10,15 +10,15 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice
 from .components import Component, Layers, find_components
 from .effects import Scale, component_effects
+from .inputs.tables import Table
 from .positions import Positions, positions_name
-from .progress import progress
+from .results.workspace import Location, describe, finish
+from .showing.progress import progress
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.paths import find_receiver, patch_paths
 from .sweep.tree import Example
-from .tables import Table
 from .tasks.task import Columns, Task, read_task
-from .workspace import Location, describe, finish
 
 log = logging.getLogger(__name__)
 

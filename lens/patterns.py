@@ -8,9 +8,9 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError
 from .components import components_of, find_component
 from .edits import Edit
-from .prompts import Prompts
+from .inputs.prompts import Prompts
 from .recording import run
-from .workspace import Location, describe, finish
+from .results.workspace import Location, describe, finish
 
 
 def attention(

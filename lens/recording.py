@@ -16,7 +16,7 @@ from ..models.errors import InputError, check_range
 from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from .components import Layers, find_layers
 from .edits import Edit, Editor
-from .prompts import Prompts, Sequences, encode_prompts, pad
+from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 
 MAX_RUN_GB = 16
 _LOGIT_ROWS = 512  # the loss unembeds this many tokens at a time

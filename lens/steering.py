@@ -9,9 +9,9 @@ from ..models.decoder import Decoder
 from ..models.errors import check_range
 from ..models.generation import Sampling, generate_ids
 from .edits import Edit, Editor
-from .prompts import Prompts, Sequences, encode_prompts
+from .inputs.prompts import Prompts, Sequences, encode_prompts
 from .recording import check_size
-from .workspace import Location, describe, finish
+from .results.workspace import Location, describe, finish
 
 OnText = Callable[[int, str], object]
 

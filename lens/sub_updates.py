@@ -11,10 +11,10 @@ from ..models.ffn import MixtureOfExperts
 from ..models.layers import linear
 from .components import Layers, find_layers, neuron_at
 from .edits import Edit
-from .prompts import Prompts
+from .inputs.prompts import Prompts
 from .recording import run
+from .results.workspace import Location, describe, finish
 from .weights import largest
-from .workspace import Location, describe, finish
 
 N_DOMINANT = 10
 _TOKENS_SHOWN = 3

@@ -10,10 +10,10 @@ from ..models.decoder import Decoder
 from ..models.errors import check_range
 from .components import Component
 from .effects import Scale
-from .progress import progress
+from .results.workspace import Location, describe, finish
+from .showing.progress import progress
 from .sweep.engine import Sweep
 from .tasks.task import Columns, read_task
-from .workspace import Location, describe, finish
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ..lens.batching import batches, watch
 from ..lens.components import Layers
-from ..lens.progress import progress
-from ..lens.prompts import check_fits
+from ..lens.inputs.prompts import check_fits
+from ..lens.inputs.tables import Table
 from ..lens.recording import Records, SiteSpecs, choose_sites
-from ..lens.tables import Table
+from ..lens.showing.progress import progress
 from ..models.call import Activations
 from ..models.decoder import Decoder
 from ..models.errors import InputError

@@ -8,13 +8,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..lens.batching import batches
-from ..lens.corpus import Corpus, CorpusReader
 from ..lens.defaults import DEFAULT_CONTEXT, DEFAULT_WORKSPACE
 from ..lens.edits import Edit, Editor
-from ..lens.intervals import mean_of
-from ..lens.progress import progress
+from ..lens.inputs.corpus import Corpus, CorpusReader
 from ..lens.recording import token_losses
-from ..lens.workspace import Location, describe, finish
+from ..lens.results.intervals import mean_of
+from ..lens.results.workspace import Location, describe, finish
+from ..lens.showing.progress import progress
 from ..models.decoder import Decoder
 from ..models.errors import check_range
 from .fitting.closed_form import Eraser

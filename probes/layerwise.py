@@ -13,8 +13,8 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from ..lens.components import Layers
-from ..lens.progress import progress
 from ..lens.recording import choose_sites
+from ..lens.showing.progress import progress
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
 from ..models.sites import Site, feature_axes

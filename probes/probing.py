@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from ..lens.components import Layers, neuron_at
-from ..lens.intervals import Estimate, mean_of
-from ..lens.tables import Table, source_name
-from ..lens.workspace import Location, Workspace, describe, finish
+from ..lens.inputs.tables import Table, source_name
+from ..lens.results.intervals import Estimate, mean_of
+from ..lens.results.workspace import Location, Workspace, describe, finish
 from ..models.decoder import Decoder
 from ..models.errors import InputError
 from .collecting import Placement

@@ -8,8 +8,8 @@ from typing import Any
 import altair as alt
 import vl_convert
 
-from ..lens.charts import Chart
-from ..lens.display import NEGATIVE, POSITIVE, visible
+from ..lens.showing.charts import Chart
+from ..lens.showing.display import NEGATIVE, POSITIVE, visible
 from .verdicts import NOT_SUPPORTED, SUPPORTED
 
 REPORT_FILE = "report.html"

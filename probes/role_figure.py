@@ -4,9 +4,9 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from ..lens import charts
 from ..lens.components import Component
-from ..lens.display import POSITIVE
+from ..lens.showing import charts
+from ..lens.showing.display import POSITIVE
 
 READING = (
     "Each cell is a probe's macro-F1 in percent, shaded from the task's worst layer to its best. "

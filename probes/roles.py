@@ -13,8 +13,8 @@ from jaxtyping import Float
 
 from ..lens.ablation import ablate
 from ..lens.defaults import DEFAULT_WORKSPACE
-from ..lens.tables import Table, source_name
-from ..lens.workspace import Location, describe, finish
+from ..lens.inputs.tables import Table, source_name
+from ..lens.results.workspace import Location, describe, finish
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice
 from . import report

@@ -14,7 +14,7 @@ from ..lens.defaults import DEFAULT_WORKSPACE
 from ..lens.edits import Change, Edit
 from ..lens.positions import Positions
 from ..lens.recording import run
-from ..lens.workspace import Location, Result, Workspace, describe, finish
+from ..lens.results.workspace import Location, Result, Workspace, describe, finish
 from ..models.call import Activations
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice

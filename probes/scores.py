@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from ..lens.intervals import Estimate
+from ..lens.results.intervals import Estimate
 from .splits import Problem
 
 _RESAMPLES, _MOST_UNITS = 1000, 1000

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..lens.intervals import Estimate
+from ..lens.results.intervals import Estimate
 
 SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
 INCONCLUSIVE, NOT_APPLICABLE = "inconclusive", "not applicable"

@@ -10,7 +10,7 @@ from pytest import approx
 from scipy import stats
 
 import layerscope as ls
-from layerscope.lens.intervals import ratio_interval, share_interval
+from layerscope.lens.results.intervals import ratio_interval, share_interval
 from layerscope.lens.tasks.answers import spaced
 from tiny import TASK, TEXTS, close
 

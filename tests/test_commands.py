@@ -14,8 +14,8 @@ import pandas as pd
 import pytest
 
 import layerscope as ls
-from layerscope.lens.export import write_table
-from layerscope.lens.reproducing import command_for
+from layerscope.lens.results.export import write_table
+from layerscope.lens.results.reproducing import command_for
 from tiny import TASK, TEXTS
 
 

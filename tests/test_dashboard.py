@@ -16,8 +16,8 @@ from playwright.sync_api import expect, sync_playwright
 
 import layerscope as ls
 from layerscope.dashboards import html
-from layerscope.lens import markup
-from layerscope.lens.display import visible
+from layerscope.lens.showing import markup
+from layerscope.lens.showing.display import visible
 from tiny import TASK, TEXTS, close
 
 HOSTILE = "<s> a<b <!-- <script>window.ran=1</script> $x$ ** -> :red[x]"

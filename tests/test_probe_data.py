@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import layerscope as ls
-from layerscope.lens import public
+from layerscope.lens.inputs import public
 from layerscope.probes.data.pronouns import matched_mentions, sample_references
 from layerscope.probes.data.reading import Reading
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layerscope as ls
-from layerscope.lens.corpus import CorpusReader
-from layerscope.lens.tables import read_rows
+from layerscope.lens.inputs.corpus import CorpusReader
+from layerscope.lens.inputs.tables import read_rows
 
 ROWS = [{"text": "One, two; three", "label": "NA"}, {"text": "猫", "label": "007"}]
 

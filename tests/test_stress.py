@@ -1,6 +1,5 @@
 """Hard conditions end in a right result or a clear message, and nothing is lost."""
 
-import errno
 import shutil
 import subprocess
 import sys
@@ -12,8 +11,8 @@ import torch
 
 import layerscope as ls
 from layerscope.lens.index.searching import Finder
-from layerscope.lens.notes import keep_note
-from layerscope.lens.reproducing import command_for
+from layerscope.lens.results.notes import keep_note
+from layerscope.lens.results.reproducing import command_for
 from layerscope.probes.memory.figures import FIGURES
 from layerscope.probes.role_figure import role_figure
 from tiny import TASK, TEXTS, close
@@ -30,7 +29,10 @@ def files(in_empty_folder):
 def test_a_workspace_and_a_model_of_format_1_open_whole():
     """The fixture is never made again: it stands for what users have stored."""
     shutil.copytree(FORMAT_1, ".", dirs_exist_ok=True)
-    model, results = ls.load("model"), {r.manifest["kind"]: r for r in ls.Workspace("results").results()}
+    model, results = (
+        ls.load("model"),
+        {r.manifest["kind"]: r for r in ls.Workspace("results").results()},
+    )
     assert {*results} == {"index", "probe", "ablate", "lens", "memory", "roles", "claims", "claim"}
     assert all(len(each.table()) and command_for(each.manifest) for each in results.values())
     again = ls.ablate(model, "heads", TASK)
@@ -72,11 +74,20 @@ def test_a_truncated_result_is_named(command, line, file):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sets a POSIX limit")
-@pytest.mark.parametrize("line", ["index corpus.txt", "probe intent --layers 0", "ablate neurons --task task.csv"])
+@pytest.mark.parametrize(
+    "line", ["index corpus.txt", "probe intent --layers 0", "ablate neurons --task task.csv"]
+)
 def test_a_disk_that_takes_no_more_gives_a_message_and_the_result(command, tiny_folder, line):
     command("lens", "Hi")
-    limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)); from layerscope.cli.main import main; main()"
-    done = subprocess.run([sys.executable, "-B", "-c", limited, *line.split(), "--model", tiny_folder], capture_output=True, text=True)
+    limited = (
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)); from "
+        "layerscope.cli.main import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", limited, *line.split(), "--model", tiny_folder],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 2 and "too large" in done.stderr and "Traceback" not in done.stderr
     assert [path.name for path in Path("layerscope-results").iterdir()] == ["lens"]
     assert ("layer" in done.stdout or "effect" in done.stdout) == (not line.startswith("index"))

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from ...lens import charts, markup
-from ...lens.intervals import Estimate
-from ...lens.workspace import Result
+from ...lens.results.intervals import Estimate
+from ...lens.results.workspace import Result
+from ...lens.showing import charts, markup
 from .. import html
 from ..view import View
 from ..widgets import chart, clickable, data_name, footer, go, heading, message, pick, section

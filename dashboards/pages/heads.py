@@ -3,11 +3,11 @@
 import pandas as pd
 import streamlit as st
 
-from ...lens import markup
 from ...lens.ablation import ablate
 from ...lens.attribution import attribute
 from ...lens.head_scores import heads
 from ...lens.patterns import attention
+from ...lens.showing import markup
 from .. import html
 from ..comparison import predictions
 from ..view import View

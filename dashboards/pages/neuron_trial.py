@@ -2,10 +2,11 @@
 
 import streamlit as st
 
-from ...lens import edits, markup
+from ...lens import edits
 from ...lens.components import Component
 from ...lens.recording import run
-from ...lens.workspace import Result
+from ...lens.results.workspace import Result
+from ...lens.showing import markup
 from ..comparison import compare
 from ..view import View
 from ..widgets import choice, message, number_in, text_box

@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from ...lens import markup
 from ...lens.index.searching import Finder
-from ...lens.notes import keep_note, read_notes
-from ...lens.workspace import Result
+from ...lens.results.notes import keep_note, read_notes
+from ...lens.results.workspace import Result
+from ...lens.showing import markup
 from .. import html
 from ..view import View, opened_index
 from ..widgets import (

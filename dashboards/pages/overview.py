@@ -4,7 +4,7 @@ import streamlit as st
 
 from ...lens.components import Component
 from ...lens.index.reading import NeuronIndex
-from ...lens.reproducing import command_for
+from ...lens.results.reproducing import command_for
 from .. import html
 from ..view import View
 from ..widgets import clickable, data_name, heading, message, section

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import streamlit as st
 
-from ...lens import markup
-from ...lens.tables import TABLE_SUFFIXES
-from ...lens.workspace import Result, describe
+from ...lens.inputs.tables import TABLE_SUFFIXES
+from ...lens.results.workspace import Result, describe
+from ...lens.showing import markup
 from ...models.errors import InputError
 from ...probes.data.columns import SUFFIXES
 from ...probes.layerwise import KINDS, SITES

@@ -3,8 +3,8 @@
 import pandas as pd
 import streamlit as st
 
-from ...lens import charts
-from ...lens.workspace import Result
+from ...lens.results.workspace import Result
+from ...lens.showing import charts
 from ...models.errors import InputError
 from ...probes.role_figure import READING, role_figure, task_summary
 from .. import html

@@ -3,11 +3,11 @@
 import pandas as pd
 import streamlit as st
 
-from ...lens import markup
 from ...lens.components import find_components
 from ...lens.edits import zero
 from ...lens.logit_lens import logit_lens
 from ...lens.patterns import attention
+from ...lens.showing import markup
 from ...lens.sub_updates import sub_updates
 from ...models.decoder import Decoder
 from ...models.errors import InputError

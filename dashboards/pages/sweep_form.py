@@ -7,8 +7,8 @@ from typing import Any
 import streamlit as st
 
 from ...lens.ablation import ablate
+from ...lens.inputs.tables import TABLE_SUFFIXES
 from ...lens.patching import patch
-from ...lens.tables import TABLE_SUFFIXES
 from ...lens.tasks.generators import GENERATORS
 from ...models.errors import InputError
 from ..view import View

@@ -18,11 +18,11 @@ import torch
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range
 from ..components import GROUPS, Layers, components_of, find_layers
-from ..corpus import Corpus, CorpusReader
 from ..defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K, DEFAULT_WORKSPACE
-from ..progress import progress
+from ..inputs.corpus import Corpus, CorpusReader
+from ..results.workspace import Location, Result, Workspace, describe
+from ..showing.progress import progress
 from ..weights import largest, value_logits
-from ..workspace import Location, Result, Workspace, describe
 from . import layout
 from .examples import SAMPLE_BINS
 from .scanning import Scan

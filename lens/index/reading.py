@@ -15,7 +15,7 @@ from ...models.errors import InputError, check_choice
 from ...models.vocabulary import Vocabulary
 from ..components import Component, Layers, find_component, find_layers
 from ..defaults import DEFAULT_WORKSPACE
-from ..workspace import Location, Manifest, Model, Result, Workspace
+from ..results.workspace import Location, Manifest, Model, Result, Workspace
 from . import layout
 
 EXAMPLE_KINDS = (*layout.SIDES, "sample")

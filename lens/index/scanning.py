@@ -16,7 +16,7 @@ from ...models.decoder import Decoder
 from ...models.errors import InputError
 from ...models.sites import Site
 from ..batching import batches, watch
-from ..progress import progress
+from ..showing.progress import progress
 from .examples import Windows
 from .statistics import LayerStatistics
 from .tokens import CorpusTokens

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from ...models.errors import InputError, check_range, excerpt
 from ..defaults import DEFAULT_WORKSPACE
-from ..workspace import Location, Model
+from ..results.workspace import Location, Model
 from .reading import open_index
 from .survey import Survey
 

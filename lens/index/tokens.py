@@ -11,7 +11,7 @@ from jaxtyping import Int
 from safetensors.numpy import save_file
 
 from ...models.errors import InputError
-from ..corpus import MARGIN, Window
+from ..inputs.corpus import MARGIN, Window
 
 MAX_TOKENS = 500_000_000
 _WINDOWS_PER_PART = 4096

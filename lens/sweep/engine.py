@@ -11,7 +11,7 @@ from torch import Tensor
 from ...models.decoder import Decoder
 from ...models.errors import InputError
 from ..batching import tokens_per_batch
-from ..progress import progress
+from ..showing.progress import progress
 from .base_run import BaseRun, Replacements, replacements_for
 from .edit_batch import EditBatch, Group
 from .metrics import Metric, scorer

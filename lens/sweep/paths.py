@@ -15,7 +15,7 @@ from ...models.decoder import Residual
 from ...models.errors import InputError, excerpt
 from ...models.sites import Site
 from ..components import Component, find_component
-from ..progress import progress
+from ..showing.progress import progress
 from .base_run import BaseRun, Replacements, replacements_for
 from .edit_batch import EditBatch
 from .engine import Scores, Sweep

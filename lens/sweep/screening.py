@@ -13,7 +13,7 @@ from ...models.call import Activations
 from ...models.errors import InputError
 from ...models.sites import Site
 from ..components import Component
-from ..progress import progress
+from ..showing.progress import progress
 from .base_run import replacements_for, run_layout
 from .engine import Sweep
 from .metrics import Final, read_nodes, scorer

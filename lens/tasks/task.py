@@ -14,13 +14,13 @@ import torch
 
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range, excerpt
-from ..corpus import CorpusReader
+from ..inputs.corpus import CorpusReader
+from ..inputs.prompts import check_fits
+from ..inputs.public import PUBLIC_TASKS
+from ..inputs.sources import is_on_hub
+from ..inputs.tables import Row, Table, read_rows, source_name
 from ..positions import NAMED_POSITIONS, Positions, check_positions, select_positions
-from ..prompts import check_fits
-from ..public import PUBLIC_TASKS
-from ..sources import is_on_hub
 from ..sweep.tree import Branch, Example
-from ..tables import Row, Table, read_rows, source_name
 from .answers import occurrences, spaced, split_answers
 from .generators import GENERATORS
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ...lens.batching import batches, watch
 from ...lens.components import components_of
-from ...lens.corpus import CorpusReader
 from ...lens.head_scores import heads
-from ...lens.intervals import Estimate, exactly, mean_of
+from ...lens.inputs.corpus import CorpusReader
 from ...lens.recording import run
+from ...lens.results.intervals import Estimate, exactly, mean_of
 from ...lens.sweep.engine import Sweep
 from ...lens.tasks.task import Columns, read_task
 from ...models.call import Activations

@@ -10,11 +10,11 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from ...lens import charts
-from ...lens.corpus import Corpus, CorpusReader
-from ...lens.intervals import Estimate, mean_of
-from ...lens.public import fetch
-from ...lens.workspace import Location, Workspace
+from ...lens.inputs.corpus import Corpus, CorpusReader
+from ...lens.inputs.public import fetch
+from ...lens.results.intervals import Estimate, mean_of
+from ...lens.results.workspace import Location, Workspace
+from ...lens.showing import charts
 from ...models.decoder import Decoder
 from ..data.labelled import SAMPLES
 from ..memory.study import memory

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from ...lens.intervals import mean_of
-from ...lens.progress import progress
+from ...lens.results.intervals import mean_of
+from ...lens.showing.progress import progress
 from ...models.config import Config
 from ...models.errors import InputError
 from ...models.training import Schedule, Trainer, evaluate

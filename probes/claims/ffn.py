@@ -9,11 +9,11 @@ import torch
 
 from ...lens.anatomy import info
 from ...lens.components import components_of
-from ...lens.intervals import Estimate, exactly, mean_of, ratio_interval
-from ...lens.public import PUBLIC_TASKS
+from ...lens.inputs.public import PUBLIC_TASKS
+from ...lens.inputs.tables import Table
 from ...lens.recording import run
+from ...lens.results.intervals import Estimate, exactly, mean_of, ratio_interval
 from ...lens.sweep.engine import Sweep
-from ...lens.tables import Table
 from ...lens.tasks.task import Columns, read_task
 from ...models.decoder import Decoder
 from ..memory import findings

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from ...lens.display import visible
+from ...lens.showing.display import visible
 from .. import report
 
 FIGURES_FILE = "figures.json"

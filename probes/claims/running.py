@@ -14,7 +14,7 @@ import pandas as pd
 
 from ...lens.components import parse_numbers
 from ...lens.defaults import DEFAULT_WORKSPACE
-from ...lens.workspace import Location, Workspace, describe, finish
+from ...lens.results.workspace import Location, Workspace, describe, finish
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_choice, check_range
 from .. import report

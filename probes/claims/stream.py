@@ -7,8 +7,8 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from ...lens.intervals import Estimate, exactly, mean_of
 from ...lens.recording import run, token_losses
+from ...lens.results.intervals import Estimate, exactly, mean_of
 from ...models.decoder import Decoder
 from ...models.generation import Sampling, generate_ids
 from ..data.named import sentiment_files

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from ...lens.sources import open_text
+from ...lens.inputs.sources import open_text
+from ...lens.results.workspace import Location
 from ...lens.tasks.answers import spaced
-from ...lens.workspace import Location
 from ...models.errors import InputError, excerpt
 from .labelled import Label, Passage, word_spans
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ...lens.public import DATA_SETTING, PUBLIC_TASKS, data_folder, fetch
-from ...lens.tables import read_rows
+from ...lens.inputs.public import DATA_SETTING, PUBLIC_TASKS, data_folder, fetch
+from ...lens.inputs.tables import read_rows
 from ...models.errors import InputError
 from .columns import read_columns
 from .labelled import SAMPLES, Label, Passage

@@ -7,8 +7,8 @@ from itertools import islice
 from random import Random
 from typing import NamedTuple
 
-from ...lens.public import fetch
-from ...lens.tables import read_rows
+from ...lens.inputs.public import fetch
+from ...lens.inputs.tables import read_rows
 from .labelled import Label, Passage, Span
 
 

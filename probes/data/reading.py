@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from ...lens.sources import file_type
-from ...lens.tables import Table, source_name
+from ...lens.inputs.sources import file_type
+from ...lens.inputs.tables import Table, source_name
 from ...models.errors import InputError, check_choice, check_range
 from ...models.tokenizer import Tokenizer
 from . import columns, named

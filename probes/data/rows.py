@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from ...lens.tables import MissingColumn, Row, Table, read_rows, source_name
+from ...lens.inputs.tables import MissingColumn, Row, Table, read_rows, source_name
 from ...lens.tasks.answers import occurrences
 from ...models.errors import InputError, excerpt
 from .labelled import Label, Passage, Span

@@ -7,8 +7,8 @@ from random import Random
 import conllu
 from conllu.exceptions import ParseException
 
-from ...lens.sources import open_text
-from ...lens.workspace import Location
+from ...lens.inputs.sources import open_text
+from ...lens.results.workspace import Location
 from ...models.errors import InputError
 from .labelled import Label, Passage, Span, word_spans
 

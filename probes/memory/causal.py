@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...lens.index.survey import Survey
-from ...lens.progress import progress
+from ...lens.showing.progress import progress
 from ...lens.sub_updates import layer_values, value_norms
 from ...models.call import Activations, Call
 from ...models.decoder import Decoder

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ...lens import charts
+from ...lens.showing import charts
 from .composition import BREAKDOWN
 
 

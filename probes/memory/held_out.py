@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from ...lens.batching import batches, watch
-from ...lens.corpus import CorpusReader
 from ...lens.index.survey import Survey
-from ...lens.progress import progress
+from ...lens.inputs.corpus import CorpusReader
 from ...lens.recording import choose_sites
+from ...lens.showing.progress import progress
 from ...lens.sub_updates import coefficients
 from ...models.call import Activations
 from ...models.decoder import Decoder

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from ...lens.batching import batches, watch
 from ...lens.index.layout import SIDES
 from ...lens.index.survey import Survey
-from ...lens.progress import progress
+from ...lens.showing.progress import progress
 from ...models.call import Activations
 from ...models.decoder import Decoder
 from ...models.sites import Site

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ...lens.components import Layers
-from ...lens.corpus import Corpus, CorpusReader
 from ...lens.defaults import DEFAULT_WORKSPACE
 from ...lens.index import building
 from ...lens.index.reading import open_index
 from ...lens.index.survey import Survey
-from ...lens.workspace import Location, Workspace, describe, finish
+from ...lens.inputs.corpus import Corpus, CorpusReader
+from ...lens.results.workspace import Location, Workspace, describe, finish
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range
 from .. import report
@@ -76,7 +76,9 @@ def memory(
     stored = open_index(model, index=index, workspace=workspace).narrowed(layers)
     survey, measures = Survey(stored), Measures(model.config.n_layers)
     windows = choose_windows(model, survey, reader, test_tokens, random)
-    test_name = "the built-in samples" if test is None else ", ".join(Path(n).name for n in reader.names)
+    test_name = (
+        "the built-in samples" if test is None else ", ".join(Path(n).name for n in reader.names)
+    )
     setting = (
         f"Triggers: the top {stored.manifest['options']['top_k']} of each neuron in "
         f"{stored.manifest['tokens']:,} tokens ({stored.result.name}). Held-out text: "

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Int
 
 from ...lens.index.survey import Survey
-from ...lens.progress import progress
+from ...lens.showing.progress import progress
 from ...lens.weights import value_logits
 from ...models.decoder import Decoder
 from .measures import Measures

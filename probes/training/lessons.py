@@ -10,7 +10,7 @@ import pandas as pd
 import tokenizers
 import torch
 
-from ...lens.corpus import CorpusReader
+from ...lens.inputs.corpus import CorpusReader
 from ...models.errors import InputError, check_range
 from ...models.tokenizer import Tokenizer
 from ...models.training import Sequences

@@ -14,10 +14,10 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ...lens.corpus import Corpus, CorpusReader
-from ...lens.export import write_whole
-from ...lens.progress import progress
-from ...lens.workspace import Location, describe, finish
+from ...lens.inputs.corpus import Corpus, CorpusReader
+from ...lens.results.export import write_whole
+from ...lens.results.workspace import Location, describe, finish
+from ...lens.showing.progress import progress
 from ...models.checkpoints.loading import load, pick_device
 from ...models.checkpoints.saving import checkpoint_files
 from ...models.config import Config

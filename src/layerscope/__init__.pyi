@@ -17,14 +17,15 @@ from .lens.index.reading import neuron as neuron
 from .lens.index.reading import open_index as open_index
 from .lens.index.searching import search as search
 from .lens.index.searching import similar as similar
-from .lens.intervals import mean_of as mean_of
 from .lens.logit_lens import logit_lens as logit_lens
-from .lens.markup import shade as shade
-from .lens.notes import read_notes as read_notes
 from .lens.patching import patch as patch
 from .lens.patterns import attention as attention
 from .lens.recording import Run as Run
 from .lens.recording import run as run
+from .lens.results.intervals import mean_of as mean_of
+from .lens.results.notes import read_notes as read_notes
+from .lens.results.workspace import Workspace as Workspace
+from .lens.showing.markup import shade as shade
 from .lens.steering import generate as generate
 from .lens.sub_updates import sub_updates as sub_updates
 from .lens.tracing import trace as trace
@@ -33,7 +34,6 @@ from .lens.weights import ov_matrix as ov_matrix
 from .lens.weights import project as project
 from .lens.weights import qk_matrix as qk_matrix
 from .lens.weights import value_vector as value_vector
-from .lens.workspace import Workspace as Workspace
 from .models.checkpoints.loading import load as load
 from .models.config import Config as Config
 from .models.config import Experts as Experts

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import layerscope as ls
 
-from ..lens.display import visible
+from ..lens.showing.display import visible
 from ..models.errors import InputError, excerpt
 from . import options as o
 

@@ -8,7 +8,7 @@ import sys
 import typer
 from safetensors import SafetensorError
 
-from ..lens.display import visible
+from ..lens.showing.display import visible
 from ..models.errors import InputError
 from . import browsing, generating, interventions, probing, reading, studies
 

@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..lens.display import quoted, visible
-from ..lens.export import as_json, check_destination, write_table
-from ..lens.workspace import Model, Workspace
+from ..lens.results.export import as_json, check_destination, write_table
+from ..lens.results.workspace import Model, Workspace
+from ..lens.showing.display import quoted, visible
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from ..models.checkpoints.files import split_model_name
-from ..models.config import DEFAULT_MODEL
-from .defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K
-from .display import visible
+from ...models.checkpoints.files import split_model_name
+from ...models.config import DEFAULT_MODEL
+from ..defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K
+from ..showing.display import visible
 
 # The option that each command takes without a flag. `data` is the manifest's own field.
 _ARGUMENTS = {

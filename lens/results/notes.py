@@ -5,8 +5,8 @@ import logging
 import os
 from datetime import UTC, datetime
 
-from ..models.errors import InputError
-from .defaults import DEFAULT_WORKSPACE, NOTES_FILE
+from ...models.errors import InputError
+from ..defaults import DEFAULT_WORKSPACE, NOTES_FILE
 from .workspace import FORMAT_VERSION, Location, Workspace
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from typing import Any
 
 import fsspec
 
-from ..models.errors import InputError
-from .workspace import Location
+from ...models.errors import InputError
+from ..results.workspace import Location
 
 _HUB = "hf://"
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")

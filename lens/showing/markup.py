@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from ..models.errors import InputError
+from ...models.errors import InputError
 from .display import NEGATIVE, POSITIVE, visible
 
 TOKEN_STYLE = """

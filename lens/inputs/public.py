@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ..models.errors import InputError
+from ...models.errors import InputError
 from .tables import read_rows
 
 log = logging.getLogger(__name__)

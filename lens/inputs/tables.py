@@ -12,9 +12,9 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
-from ..models.errors import InputError, excerpt
+from ...models.errors import InputError, excerpt
+from ..results.workspace import Location
 from .sources import file_type, open_binary, open_text
-from .workspace import Location
 
 Table = Location | pd.DataFrame
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")

@@ -22,8 +22,8 @@ from typing import Any, Protocol, runtime_checkable
 import pandas as pd
 from safetensors import SafetensorError
 
-from ..models.errors import InputError
-from .defaults import DEFAULT_WORKSPACE
+from ...models.errors import InputError
+from ..defaults import DEFAULT_WORKSPACE
 
 log = logging.getLogger(__name__)
 

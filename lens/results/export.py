@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..models.errors import InputError
+from ...models.errors import InputError
 
 # A spreadsheet may trim leading space before it looks for a formula.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ..models.decoder import Decoder
-from ..models.errors import InputError, check_choice, check_range
-from ..models.tokenizer import MAX_CHARACTERS
-from .defaults import NOTES_FILE
+from ...models.decoder import Decoder
+from ...models.errors import InputError, check_choice, check_range
+from ...models.tokenizer import MAX_CHARACTERS
+from ..defaults import NOTES_FILE
+from ..results.workspace import Location
 from .prompts import check_fits
 from .sources import file_type, hub_files, is_on_hub, open_text
 from .tables import TABLE_SUFFIXES, Table, read_rows, source_name
-from .workspace import Location
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from ..models.decoder import Decoder
-from ..models.errors import InputError, excerpt
+from ...models.decoder import Decoder
+from ...models.errors import InputError, excerpt
 
 Prompts = str | Iterable[str] | Int[Tensor, "..."]
 Sequences = Sequence[Sequence[int]]

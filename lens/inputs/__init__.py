@@ -1,0 +1,1 @@
+"""What users give: prompts, tables, corpora and public data sets."""

@@ -1,0 +1,1 @@
+"""What experiments give back: intervals, the workspace, notes, exports and commands."""

@@ -1,0 +1,1 @@
+"""How people see things: safe text, token HTML, charts and progress."""
