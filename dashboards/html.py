@@ -11,10 +11,12 @@ from ..lens.components import Component
 from ..lens.showing import markup
 
 STYLE = f"""<style>{markup.TOKEN_STYLE}
-.ls-table {{ border-collapse: collapse; width: 100%; font-size: .92rem; }}
+.ls-table {{ border-collapse: collapse; width: 100%; font-size: .9rem; }}
 .ls-table th {{ text-align: left; font-weight: 400; opacity: .7; font-size: .82rem; }}
 .ls-table td, .ls-table th {{ padding: 3px 10px 3px 0; border-bottom: 1px solid #8883;
   font-variant-numeric: tabular-nums; }}
+.ls-mistakes td:nth-child(n+3) {{ overflow-wrap: anywhere; min-width: 5rem; }}
+.ls-wide .ls-grid td > * {{ min-width: 2.7em; line-height: 2.3em; min-height: 2.3em; }}
 .ls-scroll {{ overflow: auto; max-width: 100%; }}
 .ls-grid {{ border-collapse: separate; border-spacing: 2px; font-size: .76rem; }}
 .ls-grid th {{ font-weight: 400; opacity: .75; white-space: pre; padding: 0 4px;
@@ -39,11 +41,12 @@ a.ls-link {{ color: inherit; text-decoration: underline dotted; text-underline-o
 .ls-ends {{ display: flex; justify-content: space-between; }}
 .ls-note, .ls-ends {{ opacity: .78; font-size: .88rem; overflow-wrap: anywhere; }}
 .ls-text {{ white-space: pre-wrap; overflow-wrap: anywhere; }}
-.ls-command {{ font: .78rem monospace; opacity: .75; user-select: all; white-space: pre-wrap;
-  overflow-wrap: anywhere; }}
+.ls-command {{ font: .78rem monospace; opacity: .75; user-select: all; white-space: pre;
+  overflow: hidden; text-overflow: ellipsis; }}
+.ls-command:hover, td .ls-command {{ white-space: pre-wrap; overflow-wrap: anywhere; }}
 .ls-account h2 {{ font-size: 1.2rem; padding: 0 0 .5rem; }} .ls-account p {{ margin: .4rem 0; }}
 .ls-error {{ background: #d9302526; border-radius: 6px; padding: 12px 16px; }}
-[data-testid=stMainBlockContainer] {{ padding: 3.5rem 2.2rem; }}
+[data-testid=stMainBlockContainer] {{ padding: 4.1rem 2rem; }}
 [data-testid=stMainBlockContainer] h3 {{ font-size: 1.15rem; padding: .5rem 0 .3rem; }}
 </style>"""
 
@@ -145,7 +148,11 @@ def head_grid(cells: Mapping[str, Cell], scale: float | None = None) -> Html:
     layers = sorted({head.layer for head in heads})
     placed = {(layers.index(head.layer), head.unit[0]): cell for head, cell in heads.items()}
     numbers = range(1 + max(number for _, number in placed))
-    return grid([f"L{layer}" for layer in layers], [f"H{n}" for n in numbers], placed, scale)
+    return wide(grid([f"L{layer}" for layer in layers], [f"H{n}" for n in numbers], placed, scale))
+
+
+def wide(heat_map: Html) -> Html:
+    return Html(f'<div class="ls-wide">{heat_map}</div>')
 
 
 def legend(low: float, high: float, what: str) -> Html:

@@ -16,7 +16,7 @@ _PAGES = ("overview", "neurons", "prompt", "heads", "ablation", "probes", "memor
 
 
 def show(workspace: str, first_model: str, device: str, dtype: str) -> None:
-    st.set_page_config(page_title="layerscope", layout="wide", initial_sidebar_state=220)
+    st.set_page_config(page_title="layerscope", layout="wide", initial_sidebar_state=250)
     st.html(STYLE)
     results = Workspace(workspace).results()
     names = [first_model, *(result.manifest["model"] for result in results)]

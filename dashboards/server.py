@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from ..lens.defaults import DEFAULT_PORT, DEFAULT_WORKSPACE
+from ..lens.showing.display import NEGATIVE
 from ..models.errors import InputError, check_range
 
 _HOST = "127.0.0.1"
@@ -25,6 +26,8 @@ _SETTINGS = [
     "--runner.postScriptGC=false",  # with torch loaded, a collection delays every click
     "--browser.gatherUsageStats=false",
     f"--browser.serverAddress={_HOST}",
+    f"--theme.light.primaryColor={NEGATIVE}",
+    f"--theme.dark.primaryColor={NEGATIVE}",
     "--client.showErrorDetails=none",
     "--client.toolbarMode=viewer",
     "--logger.hideWelcomeMessage=true",

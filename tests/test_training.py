@@ -119,6 +119,5 @@ def test_the_neurons_named_for_a_fact_are_the_ones_that_hold_it():
         drops = [clean - recall(neurons) for neurons in (by_attribution, by_ablation, drawn)]
         losses_by_kind.append([[drop[row], (drop.sum() - drop[row]) / 255] for drop in drops])
     *named, (at_random, _) = torch.tensor(losses_by_kind).mean(0).tolist()
-    print(named, at_random)
     for own, others in named:
         assert own > 0.5 and own > 10 * others and own > 10 * at_random

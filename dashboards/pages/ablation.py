@@ -15,13 +15,13 @@ from ..widgets import chart, clickable, data_name, footer, go, heading, message,
 
 _BARS, _PROMPTS_SHOWN, _MOST_CELLS = 15, 200, 20_000
 _MEANINGS = {
-    "ablate": "The effect is the ablated {metric} minus the baseline of {baseline:.3f}, "
+    "ablate": "the effect is the ablated {metric} minus the baseline of {baseline:.3f}, "
     "in mode {mode} at positions {positions}.",
-    "patch": "The effect is 0 at the corrupted run's {metric}, {corrupted:.3f}, "
+    "patch": "the effect is 0 at the corrupted run's {metric}, {corrupted:.3f}, "
     "and 1 at the clean run's, {clean:.3f} ({direction}).",
-    "trace": "The effect is the probability that the answer regains, "
+    "trace": "the effect is the probability that the answer regains, "
     "from {corrupted:.3f} towards {clean:.3f}.",
-    "attribute": "The effect is a direct share of the total logit, {total:.3f}.",
+    "attribute": "the effect is a direct share of the total logit, {total:.3f}.",
 }
 
 
@@ -40,7 +40,8 @@ def show(view: View) -> None:
         return
     table, kind = result.table(), result.manifest["kind"]
     first = table.iloc[0].to_dict()
-    message(f"{data_name(result)}. {_MEANINGS[kind].format_map(first)} Intervals are 95%.")
+    subject = data_name(result) or result.manifest["options"]["prompt"]
+    message(f"{subject}: {_MEANINGS[kind].format_map(first)} Intervals are 95%.")
     # Where the clean run is patched, no change is an effect of 1.
     change = table["effect"] - (first.get("direction") == "corrupt")
     names = table["component"] + (
@@ -53,7 +54,7 @@ def show(view: View) -> None:
     if "curve" in table:
         _curve(pd.DataFrame(list(first["curve"])))
     elif drawn := _map(rows, chosen):
-        left, right = st.columns([3, 2], gap="large")
+        left, right = st.columns(2, gap="large")
         with left:
             clickable(drawn + html.legend(change.min(), change.max(), "is the change."), "map")
         with right:

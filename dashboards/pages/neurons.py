@@ -57,7 +57,9 @@ def show(view: View) -> None:
         for label, step in steps.items():
             target = html.address(id=listed.index[step % len(listed)]) if len(listed) else "?"
             st.button(label, on_click=go, args=(target,), disabled=listed.empty)
-        query = text_box("Search tokens and notes", "query", placeholder="coffee", type="search")
+        query = text_box(
+            "Search tokens and notes", "query", placeholder="a word, such as coffee", type="search"
+        )
     if query:
         with section():
             _matches(view, finder, query, listed, notes)
@@ -140,9 +142,10 @@ def _neuron(
             from .neuron_trial import try_neuron
 
             with section():
-                try_neuron(view, result, name, scale, next(iter(examples["context"]), "")[-120:])
+                try_neuron(view, result, name, scale, next(iter(examples["context"]), "")[-400:])
         else:
             st.html(examples_table(examples, values, scale))
+            message("✓ marks a next token that is among the 20 that this activation promotes.")
             footer(view, examples, name, index.describe("neuron", name, {"examples": _KINDS[tab]}))
     with writes:
         triggers = Counter(examples["token"]).most_common(12)
@@ -182,7 +185,7 @@ def examples_table(examples: pd.DataFrame, values: pd.DataFrame, scale: float) -
             row["strip_tokens"], row["strip_activations"], scale, row["strip_position"]
         )
         rows.append((f"{row['activation']:.2f}", html.Html(context), html.Html(following)))
-    return html.table(["Activation", "Context", "Next token (✓ promoted)"], rows)
+    return html.table(["Activation", "Context", "Next token"], rows)
 
 
 def _histogram(bins: pd.DataFrame) -> str:

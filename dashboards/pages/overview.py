@@ -60,7 +60,7 @@ def _results(view: View) -> None:
         command = html.Html(
             f'<span class="ls-command">{html.safe(command_for(result.manifest))}</span>'
         )
-        when = result.manifest["created"][:16].replace("T", " ")
+        when = result.manifest["created"][:16].replace("T", "\xa0").replace("-", "\u2011")
         rows.append(
             (
                 html.link(result.name, href) if page else result.name,
@@ -91,7 +91,7 @@ def _model_map(view: View) -> None:
         href = html.address("neurons", layer=layer, sort="agreement")
         cells[layer, config.n_heads] = html.Cell(0, f"L{layer}MLP", f"{neurons} neurons", href)
     columns = [*(f"H{head}" for head in range(config.n_heads)), "FFN"]
-    content: str = html.grid([f"L{n}" for n in range(config.n_layers)], columns, cells)
+    content: str = html.wide(html.grid([f"L{n}" for n in range(config.n_layers)], columns, cells))
     if effects:
         what = f"is the effect of ablating a head on {data_name(sweeps[0])}."
         content += html.legend(min(effects.values()), max(effects.values()), what)

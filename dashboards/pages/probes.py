@@ -107,7 +107,7 @@ def _mistakes(view: View, result: Result, place: str, is_numeric: bool) -> None:
     else:
         items = items.astype(str)
         wrong = items[items["label"] != items["predicted"]]
-    left, right = st.columns(2, gap="large") if not is_numeric else (None, st.container())
+    left, right = st.columns([4, 3], gap="medium") if not is_numeric else (None, st.container())
     if left:
         cell = st.query_params.get("label"), st.query_params.get("predicted")
         with left:

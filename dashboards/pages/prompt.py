@@ -48,7 +48,9 @@ def show(view: View) -> None:
     lens = logit_lens(model, text, position=None, edits=edits)
     tokens = (
         html.link(
-            html.Html(markup.chip(label, markup.tint(n == position, 1.5))), at(n), f"position {n}"
+            html.Html(markup.chip(label, markup.tint(1, 1.5) * (n == position))),
+            at(n),
+            f"position {n}",
         )
         for n, label in enumerate(labels)
     )

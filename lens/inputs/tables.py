@@ -20,7 +20,7 @@ Table = Location | pd.DataFrame
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 MAX_CELL_CHARACTERS = 100_000_000
 _SEPARATORS = ",\t;|"
-_LINES_ABOVE_HEADER = 50
+_LINES_ABOVE_HEADER, _HEADER_CHARACTERS = 50, 1_000_000
 _Record = tuple[int, dict[str, Any]]
 
 
@@ -169,7 +169,7 @@ def _numbered_columns(
 def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, list[str]]:
     """The first line that names the required columns, and the separator that makes it do so."""
     with open_text(path, newline="") as file:
-        lines = list(islice(file, _LINES_ABOVE_HEADER))
+        lines = [line[:_HEADER_CHARACTERS] for line in islice(file, _LINES_ABOVE_HEADER)]
     if not any(line.strip() for line in lines):
         raise InputError(f"{path} is empty.")
     if "\0" in lines[0]:

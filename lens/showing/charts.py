@@ -69,7 +69,8 @@ def bars(
     )
     colour = alt.when(alt.datum[value] > 0).then(alt.value(POSITIVE)).otherwise(alt.value(NEGATIVE))
     filled = base.mark_bar(opacity=0.85).encode(
-        x=alt.X(f"{value}:Q", title=title or value, axis=alt.Axis(format=spec)), color=colour
+        x=alt.X(f"{value}:Q", title=title or value, axis=alt.Axis(format=spec.replace("f", "~f"))),
+        color=colour,
     )
     layers = [
         filled.add_params(alt.selection_point(PICK, fields=[label])),

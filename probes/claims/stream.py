@@ -62,7 +62,7 @@ def ordering(table: pd.DataFrame, tasks: list[str]) -> list[Finding]:
             Finding(
                 f"{later.capitalize()} emerges after {earlier}.",
                 verdict,
-                f"The layers are {' and '.join(said)}.",
+                f"By layer, {'; '.join(said)}.",
             )
         )
     return findings

@@ -111,10 +111,20 @@ def print_table(table: pd.DataFrame) -> None:
 
 
 def print_findings(findings: Iterable[Mapping[Any, Any]]) -> None:
+    """Each has a `verdict`, a `claim`, and its `evidence` or the `parts` that it rests on."""
     width = shutil.get_terminal_size().columns - 1
     for each in findings:
         print(f"\n{each['verdict'].upper()}: {visible(each['claim'])}")
-        print(textwrap.indent(textwrap.fill(visible(each["evidence"]), width - 2), "  "))
+        parts = [f"- {p['claim']} [{p['verdict']}] {p['evidence']}" for p in each.get("parts", ())]
+        for text in parts or [each["evidence"]]:
+            print(
+                textwrap.fill(
+                    visible(text),
+                    width,
+                    initial_indent="  ",
+                    subsequent_indent="    " if parts else "  ",
+                )
+            )
 
 
 def print_histogram(histogram: pd.DataFrame) -> None:

@@ -118,7 +118,10 @@ def claims(
     )
     output.export(table)
     rows = [] if json else table.to_dict("records")
-    print_findings(row | {"claim": f"{row['claim']}. {row['statement']}"} for row in rows)
+    for row in rows:
+        asides = [each | {"claim": f"Aside: {each['claim']}"} for each in row["asides"]]
+        title = f"{row['claim']}. {row['statement']}"
+        print_findings([row | {"claim": title, "parts": row["findings"] + asides}])
 
 
 @app.command()
