@@ -39,10 +39,8 @@ def compare(
     model: Decoder,
     prompt: str,
     edits: list[Edit],
-    flags: dict[str, object],
     position: int = -1,
 ) -> None:
-    """`flags` spells the edits as options of the commands."""
     sides = dict(zip(("unedited", "edited"), st.columns(2, gap="large"), strict=True))
     for name, side in sides.items():
         table = predictions(model, prompt, position, edits if name == "edited" else [])
@@ -52,4 +50,4 @@ def compare(
     for side, column in zip(sides.values(), ("unedited", "text"), strict=True):
         start, rest = markup.text(prompt[-80:]), markup.text(texts[column][0])
         side.html(f'<div class="ls-text"><span class="ls-note">{start}</span><b>{rest}</b></div>')
-    footer(view, texts, "generated", texts.attrs, edits=None, **flags)
+    footer(view, texts, "generated")

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import streamlit as st
 
-from ..lens.index.reading import NeuronIndex
+from ..lens.index.reading import NeuronIndex, is_current
 from ..lens.index.searching import Finder
 from ..lens.results.export import write_whole
-from ..lens.results.reproducing import command_for
+from ..lens.results.reproducing import model_flags
 from ..lens.results.workspace import Result
 from ..models.checkpoints.files import split_model_name, weights_stamp
 from ..models.errors import InputError
@@ -28,8 +28,13 @@ class View:
     device: str | None = None
     dtype: str = "float32"
 
-    def of_kind(self, *kinds: str) -> list[Result]:
-        return [result for result in self.results if result.manifest["kind"] in kinds]
+    def of_kind(self, *kinds: str, of_model: bool = False) -> list[Result]:
+        """`of_model` loads the model, and keeps only the results of its present weights."""
+        found = [result for result in self.results if result.manifest["kind"] in kinds]
+        if not of_model:
+            return found
+        fingerprint = _loaded(self.model_name, self.device, self.dtype, self._stamp)[1]
+        return [result for result in found if result.manifest["fingerprint"] == fingerprint]
 
     def model(self, behind: Result | None = None) -> "Decoder":
         """`behind` is a result that will be shown beside the model's own output."""
@@ -39,14 +44,15 @@ class View:
             raise InputError(f"{behind.name} was made with other weights than the model has now.")
         return model
 
+    def is_current(self, index: Result) -> bool:
+        return _is_current(str(index.folder), self._stamp, index)
+
     def architecture(self) -> "Decoder":
         return _loaded(self.model_name, "meta", self.dtype, self._stamp)[0]
 
     def command(self, start: str) -> str:
         """A command line that begins so, for this model and workspace."""
-        manifest = {"kind": "info", "model": self.model_name, "dtype": self.dtype, "options": {}}
-        whole = command_for(manifest | {"data": "", "seed": None}, self.workspace)
-        return whole.replace("info", start, 1)
+        return f"layerscope {start} {model_flags(self.model_name, self.workspace)}"
 
     def keep_input(self, name: str, content: bytes) -> Path:
         """Store what was typed or uploaded, so that a command can read it again."""
@@ -67,12 +73,17 @@ class View:
 def _loaded(name: str, device: str | None, dtype: str, stamp: list[int]) -> tuple["Decoder", str]:
     from ..models.checkpoints.loading import load
 
-    source, revision, is_untrained = split_model_name(name)
+    source, revision, seed = split_model_name(name)
     model = load(source, revision=revision, device=device, dtype=dtype)
     if device == "meta":
         return model, ""
-    model = model.untrained() if is_untrained else model
+    model = model if seed is None else model.untrained(seed)
     return model, model.fingerprint()
+
+
+@st.cache_data(show_spinner="Checking the weights")
+def _is_current(folder: str, stamp: list[int], _index: Result) -> bool:
+    return is_current(_index)
 
 
 def opened_index(result: Result) -> tuple[Finder, pd.DataFrame]:

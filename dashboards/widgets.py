@@ -160,11 +160,8 @@ def footer(
     table: pd.DataFrame,
     name: str,
     manifest: Mapping[Any, Any] | None = None,
-    **options: object,
 ) -> None:
-    """A table's downloads, and the command that makes it. `options` join those of the manifest."""
-    manifest = dict(manifest or table.attrs)
-    manifest["options"] = manifest["options"] | options
+    """A table's downloads, and the command that makes it."""
     with st.container(horizontal=True, vertical_alignment="center", wrap=False):
         with st.popover("Download", type="tertiary", key=f"downloads-{name}"):
             for suffix, encode in FORMATS.items():
@@ -172,4 +169,4 @@ def footer(
                 st.download_button(
                     suffix[1:].upper(), partial(encode, table), file, key=file, on_click="ignore"
                 )
-        message(command_for(manifest, view.workspace), "command")
+        message(command_for(manifest or table.attrs, view.workspace), "command")

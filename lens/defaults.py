@@ -5,3 +5,5 @@ DEFAULT_TOP_K = 20
 DEFAULT_CONTEXT = 128
 DEFAULT_PORT = 8501
 NOTES_FILE = "layerscope-notes.jsonl"
+TEST_TOKENS = 8192  # of held-out text, in `memory`
+TASK_TOKENS = 30_000  # for each task, in `roles`

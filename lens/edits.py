@@ -1,7 +1,7 @@
 """Edits: changes to a component or a site, at chosen positions, for the length of one call."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -212,3 +212,22 @@ def _changed(
     edited = tensor.clone()
     edited[index] = torch.where(where, _fitted(new, old), old)
     return edited
+
+
+def edit_options(
+    edits: Edit | Iterable[Edit] | None, flags: Collection[str] = ("zero",)
+) -> dict[str, list[str]]:
+    """For a manifest: the edits as a command's `flags` spell them, and any others as `edits`."""
+    verbs, options = (
+        {"zero": "zero", "replace by": "set", "scale by": "scale", "add": "add"},
+        defaultdict(list),
+    )
+    for each in [edits] if isinstance(edits, Edit) else edits or ():
+        verb, _, number = each.name.rpartition(" ")
+        flag = verbs.get(verb or number, "")
+        is_everywhere = isinstance(each.positions, str) and each.positions == "all"
+        if flag in flags and is_everywhere and isinstance(each.target, str) and not each.site:
+            options[flag].append(f"{each.target}={number}" if verb else each.target)
+        else:
+            options["edits"].append(repr(each))
+    return dict(options)

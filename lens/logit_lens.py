@@ -6,7 +6,7 @@ import torch
 from ..models.decoder import Decoder
 from ..models.errors import check_range
 from .components import Layers, find_layers
-from .edits import Edit
+from .edits import Edit, edit_options
 from .inputs.prompts import Prompts
 from .recording import run
 from .results.workspace import Location, describe, finish
@@ -67,7 +67,7 @@ def logit_lens(
     table.insert(3, "token", [vocabulary.text([token]) for token in table["id"].tolist()])
     text = prompt if isinstance(prompt, str) else vocabulary.text(sequence)
     options = {"prompt": text, "position": position, "all_positions": position is None}
-    settings = {"top_k": top_k, "layers": layers, "bos": bos, "edits": edits or None}
+    settings = {"top_k": top_k, "layers": layers, "bos": bos, **edit_options(edits)}
     return finish(
         table, describe("lens", model, "", sequence, options | settings), model, workspace
     )

@@ -7,7 +7,7 @@ import torch
 from ..models.decoder import Decoder
 from ..models.errors import InputError
 from .components import components_of, find_component
-from .edits import Edit
+from .edits import Edit, edit_options
 from .inputs.prompts import Prompts
 from .recording import run
 from .results.workspace import Location, describe, finish
@@ -50,5 +50,11 @@ def attention(
     }
     table = pd.DataFrame(columns)[key <= queries[row]].reset_index(drop=True)
     text = prompt if isinstance(prompt, str) else model.tokenizer.vocabulary.text(ids)
-    options = {"prompt": text, "head": head, "position": position, "bos": bos}
+    options = {
+        "prompt": text,
+        "head": head,
+        "position": position,
+        "bos": bos,
+        **edit_options(edits),
+    }
     return finish(table, describe("attention", model, "", ids, options), model, workspace)

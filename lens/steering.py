@@ -8,7 +8,7 @@ import pandas as pd
 from ..models.decoder import Decoder
 from ..models.errors import check_range
 from ..models.generation import Sampling, generate_ids
-from .edits import Edit, Editor
+from .edits import Edit, Editor, edit_options
 from .inputs.prompts import Prompts, Sequences, encode_prompts
 from .recording import check_size
 from .results.workspace import Location, describe, finish
@@ -62,7 +62,7 @@ def generate(
         "prompts": texts,
         "max_new_tokens": max_new_tokens,
         "bos": bos,
-        "edits": edits,
+        **edit_options(edits, ("zero", "set", "scale", "add")),
         **vars(sampling),
     }
     return finish(table, describe("generate", model, "", sequences, options), model, workspace)

@@ -10,7 +10,7 @@ from ..models.errors import check_range
 from ..models.ffn import MixtureOfExperts
 from ..models.layers import linear
 from .components import Layers, find_layers, neuron_at
-from .edits import Edit
+from .edits import Edit, edit_options
 from .inputs.prompts import Prompts
 from .recording import run
 from .results.workspace import Location, describe, finish
@@ -92,5 +92,5 @@ def sub_updates(
     )
     ids = result.ids[0].tolist()
     options = {"prompt": prompt if isinstance(prompt, str) else text(ids), "position": position}
-    options |= {"top": top, "layers": layers, "bos": bos}
+    options |= {"top": top, "layers": layers, "bos": bos, **edit_options(edits)}
     return finish(table, describe("sub-updates", model, "", ids, options), model, workspace)

@@ -104,7 +104,7 @@ class Decoder(nn.Module):
     def untrained(self, seed: int = 0) -> "Decoder":
         """The same architecture and tokenizer with random weights, as a control."""
         control = Decoder(self.config, self._tokenizer, seed=seed).to(self.device, self.dtype)
-        control.set_origin(self._name + UNTRAINED)
+        control.set_origin(f"{self._name}{UNTRAINED}{seed})")
         return control.eval()
 
     def weight_versions(self) -> list[int]:

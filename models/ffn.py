@@ -103,5 +103,5 @@ def _dispatch(
     outputs = inputs.new_empty(*chosen.shape, len(maps[0].weight))
     for expert in chosen.unique().tolist():
         slots = (chosen == expert).nonzero(as_tuple=True)
-        outputs[slots] = maps[expert](inputs[slots])
+        outputs[slots] = maps[expert](inputs[slots]).to(outputs.dtype)  # autocast may differ
     return outputs

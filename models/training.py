@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from .decoder import INITIAL_STD, Decoder
+from .decoder import Decoder
 from .errors import check_range
 
 _EVALUATED_AT_ONCE = 4096  # tokens
@@ -48,10 +48,6 @@ class Trainer:
 
     def __init__(self, model: Decoder, schedule: Schedule, is_mixed: bool = False) -> None:
         self.model, self.schedule, self.n_steps, self.is_mixed = model, schedule, 0, is_mixed
-        with torch.no_grad():  # GPT-2's scale would starve a narrow model
-            for name, weight in model.named_parameters():
-                if weight.ndim == 2 and "_norm." not in name:
-                    weight.mul_(weight.shape[1] ** -0.5 / INITIAL_STD)
         self._optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
 
     @torch.enable_grad()

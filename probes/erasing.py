@@ -70,6 +70,7 @@ def erase(
     row |= zip(("excess", "excess_low", "excess_high"), excess, strict=True)
     options = {"probe": opened.result.name, "layer": opened.place, "max_tokens": max_tokens}
     options |= {"corpus": None if corpus is None else reader.names, "seed": seed}
+    options |= {"documents": documents, "text": text}
     manifest = describe("erase", model, opened.result.manifest["data"], windows, options)
     return finish(pd.DataFrame([row]), manifest, model, workspace)
 

@@ -102,7 +102,7 @@ def scratch_in(workspace: Location | None) -> Path | None:
 
 
 def score_table(model: Decoder, problem: Problem, fits: list[Fit], seed: int) -> pd.DataFrame:
-    bootstrap, truth = Bootstrap(problem, seed), problem.targets[problem.test]
+    bootstrap, truth = Bootstrap(problem.truth, problem.clusters, seed), problem.truth
     trained_on = problem.targets[problem.train]
 
     def columns(name: str, estimate: Estimate, prefix: str = "") -> dict[str, float]:
@@ -114,13 +114,13 @@ def score_table(model: Decoder, problem: Problem, fits: list[Fit], seed: int) ->
         if any(each.place.head is not None for each in fits):
             row["component"] = str(fit.place)
         if problem.is_numeric:
-            row |= columns("r2", percentiles(bootstrap.r2(fit.predicted)))
+            row |= columns("r2", percentiles(bootstrap.r2(fit.predicted).clip(max=1)))
             row |= {"mae": np.abs(fit.predicted - truth).mean(), "alpha": fit.penalty}
             row["mean_mae"] = np.abs(trained_on.mean() - truth).mean()
         else:
             hits = fit.predicted == truth
             row |= columns("accuracy", mean_of(hits, problem.clusters))
-            row |= columns("f1", percentiles(bootstrap.macro_f1(fit.predicted)), "f1_")
+            row |= columns("f1", percentiles(bootstrap.macro_f1(fit.predicted).clip(0, 1)), "f1_")
             commonest = np.full_like(truth, np.bincount(trained_on).argmax())
             row |= {"majority": (truth == commonest).mean(), "c": fit.penalty}
             row["majority_f1"] = bootstrap.macro_f1(commonest)[0]

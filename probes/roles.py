@@ -12,7 +12,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from ..lens.ablation import ablate
-from ..lens.defaults import DEFAULT_WORKSPACE
+from ..lens.defaults import DEFAULT_WORKSPACE, TASK_TOKENS
 from ..lens.inputs.tables import Table, source_name
 from ..lens.results.workspace import Location, describe, finish
 from ..models.decoder import Decoder
@@ -52,7 +52,7 @@ def roles(
     *,
     tasks: str | Iterable[str] | None = None,
     sentiment: Table | None = None,
-    max_tokens: int = 30_000,
+    max_tokens: int = TASK_TOKENS,
     bos: bool | None = None,
     seed: int = 0,
     workspace: Location | None = DEFAULT_WORKSPACE,
@@ -83,7 +83,7 @@ def roles(
 
     parts = []
     for task, problem, own in zip(sources, problems, fits, strict=True):
-        bootstrap = Bootstrap(problem, seed)
+        bootstrap = Bootstrap(problem.truth, problem.clusters, seed)
         depths = depth_summary(np.stack([bootstrap.macro_f1(fit.predicted) for fit in own]))
         scores = score_table(model, problem, own, seed)
         parts.append(scores.assign(task=task, data=problem.data.name, **depths))

@@ -22,6 +22,7 @@ from ..models.sites import Site
 from .fitting.basis import Affine
 from .fitting.closed_form import Eraser
 from .layerwise import Fit
+from .places import best_row, places_of
 from .splits import Problem
 
 _FILE = "probes.safetensors"
@@ -66,9 +67,8 @@ class Probe:
         self.model, self.result, table = model, result, result.table()
         self.labels: list[str] = result.manifest["labels"]
         self.options = result.manifest["options"]
-        places = table.get("component", table["layer"]).tolist()
-        best = table["r2" if self.options["kind"] == "ridge" else "accuracy"].fillna(0).argmax()
-        wanted = places[int(best)] if place is None else str(place)
+        places = places_of(table)
+        wanted = places[best_row(table)] if place is None else str(place)
         self.place: str = wanted if wanted == "embed" else wanted.upper()
         check_choice("layer or head", self.place, places)
         layer, name = table["layer"][places.index(self.place)], self.options["site"]

@@ -3,8 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from ..lens.results.intervals import Estimate
-from .splits import Problem
+from ..lens.results.intervals import Estimate, student_quantile
 
 _RESAMPLES, _MOST_UNITS = 1000, 1000
 
@@ -13,13 +12,21 @@ class Bootstrap:
     """A score comes as an array: first on the test items, then on each resample of them. Every
     probe of a problem meets the same resamples, so differences between layers are paired."""
 
-    def __init__(self, problem: Problem, seed: int) -> None:
+    def __init__(
+        self, truth: Shaped[np.ndarray, "item"], clusters: Int[np.ndarray, "item"], seed: int
+    ) -> None:
         # Joined groups are still independent units, and bound the work.
-        self._units = problem.clusters % _MOST_UNITS
-        self._truth, n_units = problem.targets[problem.test], int(self._units.max()) + 1
+        self._units = clusters % _MOST_UNITS
+        self._truth, n_units = truth, int(self._units.max()) + 1
         random = np.random.default_rng(seed % 2**32)
         drawn = random.multinomial(n_units, np.full(n_units, 1 / n_units), _RESAMPLES)
         self._weights = np.vstack([np.ones(n_units), drawn]) if n_units > 1 else np.ones((1, 1))
+        # Resamples of few units vary too little. This gives them Student's width.
+        n_free = max(n_units - 1, 1)
+        self._widening = student_quantile(n_free) / 1.96 * (n_units / n_free) ** 0.5
+
+    def _widened(self, draws: Float[np.ndarray, "draw"]) -> Float[np.ndarray, "draw"]:
+        return np.asarray(draws[0] + self._widening * (draws - draws[0]))
 
     def macro_f1(self, predicted: Int[np.ndarray, "item"]) -> Float[np.ndarray, "draw"]:
         """The mean over the labels that occur in the truth or among the predictions."""
@@ -28,7 +35,7 @@ class Bootstrap:
         sizes = sum(
             self._totals(np.ones(len(truth)), each, len(labels)) for each in (truth, predicted)
         )
-        return np.asarray(
+        return self._widened(
             (2 * hits / np.maximum(sizes, 1)).sum(axis=1) / np.count_nonzero(sizes, axis=1)
         )
 
@@ -37,7 +44,7 @@ class Bootstrap:
         parts = (np.ones(len(centred)), centred, centred**2, (self._truth - predicted) ** 2)
         count, total, squares, errors = (self._totals(part, 0, 1)[:, 0] for part in parts)
         variation = squares - total**2 / count
-        return np.asarray(1 - errors / np.where(variation > 0, variation, np.nan))
+        return self._widened(1 - errors / np.where(variation > 0, variation, np.nan))
 
     def _totals(
         self,

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import unicodedata
 from collections.abc import Sequence
 from random import Random
 
@@ -20,8 +21,8 @@ _FEWEST_ITEMS = 8
 
 
 def plain(text: str) -> str:
-    """Texts that differ only in case and spacing count as copies."""
-    return " ".join(text.casefold().split())
+    """Texts that differ only in case, spacing and Unicode form count as copies."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def groups_of(data: Labelled) -> list[int]:
@@ -70,10 +71,14 @@ class Problem:
         )
         self.clusters = np.unique(groups[self.test], return_inverse=True)[1]
 
+        if not self.clusters.any():
+            log.warning("The test items form one group, so their scores have no interval")
+
         if len(known := {values[n] for n in train}) < 2:
             raise InputError(f"{data.name} has only one label to train on, {excerpt(str(*known))}.")
         self.labels = ["value"] if is_numeric else self._checked_labels()
         self.targets = np.array(values, np.float32) if is_numeric else self._numbered()
+        self.truth = self.targets[self.test]
         self.control = self._control(seed) if data.n_spans == 1 and not is_numeric else None
 
     def _place(self, item: int) -> str:
@@ -111,7 +116,8 @@ class Problem:
             )
         spellings: dict[str, str] = {}
         for number, (_, spans, label) in enumerate(items):
-            if not spans and (first := spellings.setdefault(label.casefold(), label)) != label:
+            gist = plain(label).rstrip(".")
+            if not spans and (first := spellings.setdefault(gist, label)) != label:
                 raise InputError(
                     f"{self._place(number)}, has the label {excerpt(label)}, and an earlier row "
                     f"has {excerpt(first)}. Spell them alike, or rename one if they differ."

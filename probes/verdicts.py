@@ -1,5 +1,6 @@
 """From an estimate and a bar that was fixed in advance to a verdict."""
 
+import math
 from typing import NamedTuple
 
 from ..lens.results.intervals import Estimate
@@ -23,6 +24,8 @@ def above(estimate: Estimate, bar: float) -> str:
 
 def judged(claim: str, what: str, estimate: Estimate, bar: float, spec: str) -> Finding:
     """The claim holds if the estimate is above the bar."""
+    if math.isnan(estimate.value):
+        return Finding(claim, NOT_APPLICABLE, "These layers and this text give nothing to measure.")
     evidence = f"{what}: {estimate.text(spec)}, where the bar is {bar:{spec}}."
     return Finding(claim, above(estimate, bar), evidence)
 

@@ -113,3 +113,13 @@ def test_finished_claims_survive_and_users_add_their_own(command, monkeypatch):
     assert [row["verdict"] for row in json.loads(again.out)][2:] == ["supported"] * 2
     page = (ls.Workspace().results("claims")[0].folder / "report.html").read_text()
     assert page.count("<svg") == 3 and "<script" not in page and "&lt;script&gt;Layers" in page
+
+
+def test_unchosen_experts_do_not_count_as_sparsity_and_a_short_context_costs_no_claim(tiny):
+    sizes = {"vocab_size": 400, "context": 8, "width": 16, "n_layers": 1, "n_heads": 2}
+    model = ls.Decoder(ls.Config(**sizes, experts=ls.Experts(8, 2, 8)), tiny.tokenizer)
+    assert ls.claims(model, only="2,4,10")["verdict"].tolist() == [
+        "not supported",
+        "not applicable",
+        "supported",
+    ]

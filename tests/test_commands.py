@@ -116,6 +116,11 @@ def test_text_stays_text_in_a_terminal(command):
     assert "\x1b" not in printed and "\u202e" not in printed
 
 
+def test_json_keeps_small_numbers():
+    write_table(pd.DataFrame({"p": [1.234e-12, float("nan")]}), Path("out.json"))
+    assert json.loads(Path("out.json").read_text()) == [{"p": 1.234e-12}, {"p": None}]
+
+
 def test_csv_cells_cannot_run_and_json_and_parquet_keep_them():
     texts = ["=1+1", " +cmd", "-2", "@A1", "\t=1", "a;=1", "plain"]
     table = pd.DataFrame({"token": texts, "effect": -1.5})
@@ -186,9 +191,10 @@ def test_a_second_demo_reuses_the_first(command):
         "trace 'The cat sat' --subject cat --answer on --samples 2",
         "probe intent --kind sparse --k 3 --layers 1 --no-control",
         "lens --all-positions --top-k 2 -- '-a b'",
-        "attention 'The cat' --head L1H1",
+        "attention 'The cat' --head L1H1 --zero L0MLP",
+        "generate Hi --set L0N1=9 --scale L1H1=-2 --zero L0H0 --max-new-tokens 3",
         "generate Hi there --top-p 0.9 --max-new-tokens 3 --dtype bfloat16",
-        "memory --prompt 'The cat' --top 2",
+        "memory --prompt 'The cat' --top 2 --zero L0H0 --untrained --seed 3",
         "heads --length 5",
     ],
     ids=lambda line: line.split()[0],

@@ -20,6 +20,7 @@ from layerscope.probes.fitting import closed_form
 from layerscope.probes.fitting.basis import Basis
 from layerscope.probes.fitting.logistic import LogisticFitter
 from layerscope.probes.roles import depth_summary
+from layerscope.probes.scores import Bootstrap, percentiles
 from layerscope.probes.splits import groups_of, hold_out
 from tiny import TEXTS, close
 
@@ -334,3 +335,18 @@ def test_roles_and_the_commands_of_saved_probes(command):
     assert "random_effect" in command("erase", "--layer", "embed", "--max-tokens", 200).out
     text, unedited = command("generate", "Hi", "--steer", "music=90").out.split("Unedited:")
     assert text.strip() != unedited.strip()
+
+
+@pytest.mark.parametrize("n_groups", [3, 6, 40])
+def test_intervals_cover_the_truth_with_few_groups_too(n_groups):
+    """Each group has an accuracy of its own, around 0.8. With even labels that is macro-F1 too."""
+    draw, covered = np.random.default_rng(0), []
+    clusters = np.arange(60 * n_groups) // 60
+    truth = np.arange(len(clusters)) % 2
+    bootstrap = Bootstrap(truth, clusters, 0)
+    for _ in range(200):
+        hits = draw.random(len(truth)) < draw.normal(0.8, 0.06, n_groups)[clusters]
+        f1 = percentiles(bootstrap.macro_f1(np.where(hits, truth, 1 - truth)))
+        covered.append([each.low <= 0.8 <= each.high for each in (f1, ls.mean_of(hits, clusters))])
+    assert np.mean(covered, axis=0).min() > 0.88
+    assert np.isnan(ls.mean_of(hits, 0 * clusters).low)

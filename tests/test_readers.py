@@ -5,6 +5,7 @@ import gzip
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -140,3 +141,12 @@ def test_a_document_past_the_limit_is_refused():
     Path("a.txt").write_text("word " * 2_100_000)
     with pytest.raises(ls.InputError, match="over 10,000,000 characters"):
         list(CorpusReader("a.txt").texts())
+
+
+def test_a_row_never_displaces_a_header_and_padding_follows_it():
+    rows = read("a.csv", "text\nOne\nImages, text, and sound\nTwo\n", ["text"])
+    assert [row["text"] for row in rows] == ["One", "Images, text, and sound", "Two"]
+    assert read("a.csv", '"text", "label"\n"a, b", "x"\n') == [{"text": "a, b", "label": "x"}]
+    assert read("a.csv", "text,label\na, x\n") == [{"text": "a", "label": " x"}]
+    frame = pd.DataFrame({"ids": [np.arange(3)], "text": ["a"]})
+    assert [row.cells for row in read_rows(frame, ["text"])] == [{"text": "a"}]

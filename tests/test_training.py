@@ -56,7 +56,15 @@ def test_an_interrupted_run_resumes_to_the_same_weights(monkeypatch):
 def test_any_configuration_trains_and_every_command_takes_it(command, settings):
     flags = [word for each in ["width=16", "vocab_size=500", *settings] for word in ("--set", each)]
     trained = command(
-        "train", SAMPLES / "corpus/news.txt", "--to", "own", "--steps", 10, *flags, "--json"
+        "train",
+        SAMPLES / "corpus/news.txt",
+        "--to",
+        "own",
+        "--steps",
+        10,
+        *flags,
+        *["--dtype", "bfloat16"] * (len(settings) == 5),
+        "--json",
     )
     assert len(json.loads(trained.out)) == 10
     Path("corpus.txt").write_text("\n\n".join(TEXTS))

@@ -8,6 +8,8 @@ from ...lens.attribution import attribute
 from ...lens.head_scores import heads
 from ...lens.patterns import attention
 from ...lens.showing import markup
+from ...lens.tasks.answers import spaced
+from ...models.errors import InputError
 from .. import html
 from ..comparison import predictions
 from ..view import View
@@ -37,7 +39,7 @@ def show(view: View) -> None:
 
 def _scores(view: View, chosen: str) -> None:
     score = choice("Score", "score", list(_SCORES), tabs=True)
-    stored = view.of_kind("heads")
+    stored = view.of_kind("heads", of_model=True)
     table = stored[0].table() if stored else heads(view.model(), workspace=view.workspace)
     cells = {
         name: html.Cell(value, f"{name}: {value:.2f}", "", html.address(id=name), name == chosen)
@@ -68,10 +70,16 @@ def _effects(view: View, name: str, text: str) -> None:
     with st.container(horizontal=True):
         answer = text_box("Answer", "answer", placeholder="the model's own")
         foil = text_box("Foil", "foil", placeholder="none")
-    scored = answer or predictions(model, text, -1, [])["token"][0]
-    task = pd.DataFrame({"prompt": [text], "answer": [scored], "foil": [foil]})
+    scored = spaced(text, answer)
+    if not answer:
+        scored, token = predictions(model, text, -1, [])[["token", "id"]].iloc[0]
+        if model.tokenizer.encode([text + scored])[0][-1] != token:
+            raise InputError(
+                f"The model's own next token, {scored!r}, is no whole text. Type an answer."
+            )
+    task = pd.DataFrame({"prompt": [text], "answer": [scored], "foil": [spaced(text, foil)]})
     file = view.keep_input("task.jsonl", task.to_json(orient="records", lines=True).encode())
-    ablated = ablate(model, name, file, exact_answers=not answer)
+    ablated = ablate(model, name, file, exact_answers=True)
     row = ablated.iloc[0]
     message(
         f"Ablating {name} changes the {row['metric']} of {scored!r} "
@@ -79,7 +87,7 @@ def _effects(view: View, name: str, text: str) -> None:
         "text",
     )
     footer(view, ablated, "ablation")
-    parts = attribute(model, "heads", file, exact_answers=not answer)
+    parts = attribute(model, "heads", file, exact_answers=True)
     row = parts[parts["component"] == name].iloc[0]
     message(
         f"Directly, it adds {row['effect']:+.3f} to a logit{' difference' * bool(foil)} "

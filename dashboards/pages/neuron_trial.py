@@ -10,12 +10,14 @@ from ...lens.showing import markup
 from ..comparison import compare
 from ..view import View
 from ..widgets import choice, message, number_in, text_box
+from .prompt import labels_of
 
 
 def try_neuron(view: View, index: Result, name: str, scale: float, example: str) -> None:
     text = text_box("Text", "text", example, area=True)
     model, neuron = view.model(behind=index), Component.parse(name)
-    result = run(model, text, record=[neuron.site])
+    labels_of(model, text)
+    result = run(model, text, record=[neuron.site], bos=index.manifest["options"]["bos"])
     values = result.records[neuron.site][0, 1:].movedim(0, -1)[neuron.unit].tolist()
     if values:
         peak = values.index(max(values, key=abs))
@@ -32,6 +34,6 @@ def try_neuron(view: View, index: Result, name: str, scale: float, example: str)
                 text_box("Hold it at", "level", f"{5 * scale:.3g}", width=110), "The level"
             )
     if action == "Steer":
-        compare(view, model, text, [edits.replace(name, level)], {"set": f"{name}={level}"})
+        compare(view, model, text, [edits.replace(name, level)])
     else:
-        compare(view, model, text, [edits.zero(name)], {"zero": name})
+        compare(view, model, text, [edits.zero(name)])

@@ -12,6 +12,7 @@ from ...lens.index.searching import Finder
 from ...lens.results.notes import keep_note, read_notes
 from ...lens.results.workspace import Result
 from ...lens.showing import markup
+from ...models.errors import InputError
 from .. import html
 from ..view import View, opened_index
 from ..widgets import (
@@ -43,6 +44,8 @@ def show(view: View) -> None:
     result = pick(view, "Index", ["index"], "index CORPUS")
     if result is None:
         return
+    if not view.is_current(result):
+        raise InputError(f"{result.name} is of weights that have changed since. Index them again.")
     finder, neurons = opened_index(result)
     notes = read_notes(view.model_name, view.workspace)
     with st.sidebar:

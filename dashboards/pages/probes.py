@@ -6,6 +6,7 @@ import streamlit as st
 from ...lens.results.workspace import Result
 from ...lens.showing import charts
 from ...models.errors import InputError
+from ...probes.places import best_row, places_of, score_name
 from ...probes.role_figure import READING, role_figure, task_summary
 from .. import html
 from ..view import View
@@ -25,9 +26,8 @@ def show(view: View) -> None:
         new_probe(view)
     elif result := pick(view, "Probe", ["probe"], "probe DATA"):
         table = result.table()
-        score = "r2" if "r2" in table else "accuracy"
-        places = table.get("component", table["layer"]).tolist()
-        best = places[int(table[score].fillna(0).argmax())]
+        score, places = score_name(table), places_of(table)
+        best = places[best_row(table)]
         if tab == "Scores":
             _scores(view, result, table, score, best)
             return
@@ -43,7 +43,7 @@ def show(view: View) -> None:
 
 
 def _scores(view: View, result: Result, table: pd.DataFrame, score: str, best: str) -> None:
-    spec, top = ".2f" if score == "r2" else ".0%", table.iloc[int(table[score].fillna(0).argmax())]
+    spec, top = ".2f" if score == "r2" else ".0%", table.iloc[best_row(table)]
     message(
         f"{data_name(result)}: best at layer {best}, with {score} {top[score]:.3f} on "
         f"{top['n_test']:,} held-out items. Bands are 95% intervals, and dashed lines baselines."

@@ -70,29 +70,29 @@ def show(view: View) -> None:
     }
     layers = [f"L{layer}" for layer in range(model.config.n_layers)]
     clickable(html.grid(layers, list(map(markup.spaces_shown, labels)), cells, 1.0), "lens")
-    footer(view, lens, "lens", edits=None, zero=off)
+    footer(view, lens, "lens")
 
     left, right = st.columns([1, 2], gap="large")
     with left:
         heading("What follows the chosen token")
         following = predictions(model, text, position, edits)
         st.html(probability_bars(following, "next"))
-        footer(view, following, "next-token", edits=None, zero=off)
+        footer(view, following, "next-token")
     with right:
         heading("The memories that fire on it")
         memories = sub_updates(model, text, position=position, top=_MEMORIES_SHOWN, edits=edits)
         shown = memories[["component", "coefficient", "dominance", "promotes"]][::-1]
         clickable(f'<div class="ls-tall">{html.frame(shown, ["promotes"])}</div>', "memories")
-        footer(view, memories, "memories", zero=off)
+        footer(view, memories, "memories")
 
     heading("Where each head looks from it")
     looks = attention(model, text, position=position, edits=edits)
     clickable(_looks(looks, text), "heads")
     message("The token with the most weight, past the first position. Click a head to open it.")
-    footer(view, looks, "attention", zero=off)
+    footer(view, looks, "attention")
     if off:
         with compared, section():
-            compare(view, model, text, edits, {"zero": off}, position)
+            compare(view, model, text, edits, position)
 
 
 def _looks(looks: pd.DataFrame, text: str) -> str:

@@ -80,7 +80,13 @@ def index(
         windows = (w for w in reader.windows(model, context, bos) if len(w.ids) > 1)
         tokens = CorpusTokens(windows, Path(scratch))
         options = {"top_k": top_k, "context": context, "layers": chosen, "documents": documents}
-        options |= {"text": text, "max_tokens": max_tokens, "bos": bos, "seed": seed}
+        options |= {
+            "corpus": reader.names,
+            "text": text,
+            "max_tokens": max_tokens,
+            "bos": bos,
+            "seed": seed,
+        }
         manifest = describe("index", model, ", ".join(reader.names), tokens.digest, options)
         manifest |= {
             "fingerprint": model.fingerprint(),

@@ -170,7 +170,7 @@ def open_index(
         name = model_name(model)
         own = [result for result in stored if result.manifest["model"] == name]
     for result in own:
-        if index in (None, result.name) and (isinstance(model, Model) or _is_current(result)):
+        if index in (None, result.name) and (isinstance(model, Model) or is_current(result)):
             return NeuronIndex(result)
     held = ", ".join(f"{result.name} ({result.manifest['model']})" for result in stored)
     raise InputError(
@@ -179,7 +179,7 @@ def open_index(
     )
 
 
-def _is_current(result: Result) -> bool:
+def is_current(result: Result) -> bool:
     """False if the model is a folder whose weights have changed since, as training does."""
     folder = Path(result.manifest["model"])
     stamp = weights_stamp(folder) if folder.is_absolute() else []

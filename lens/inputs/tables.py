@@ -78,10 +78,10 @@ def _match(
     return found
 
 
-def _text(value: object) -> str:
+def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return "" if value is None or value is pd.NA or value != value else str(value)
+    return "" if pd.api.types.is_scalar(value) and pd.isna(value) else str(value)
 
 
 def _records(source: Table, required: Sequence[str]) -> Iterator[_Record]:
@@ -126,11 +126,19 @@ def _separated_records(path: Location, required: Sequence[str]) -> Iterator[_Rec
 
     def rows(quoted: bool) -> Iterator[tuple[int, list[str]]]:
         with open_text(path, newline="") as file:
-            lines = islice(file, n_above + 1, None)
+            above = list(islice(file, n_above + 1))
+            # A space after a separator is part of a cell, unless the header has one too.
+            is_padded = any(f"{separator} " in line for line in above[-1:]) and header[0] != "1"
             quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
             number = n_above + 1
             try:
-                reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+                reader = csv.reader(
+                    file,
+                    delimiter=separator,
+                    quoting=quoting,
+                    strict=True,
+                    skipinitialspace=is_padded,
+                )
                 for number, cells in enumerate(reader, n_above + 2):
                     yield number, cells
             except csv.Error as error:
@@ -185,7 +193,9 @@ def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, lis
     def fitness(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         number, _, cells = reading
         names = set(map(_key, cells)) - {""}
-        return len(names & set(map(_key, required))), len(names) > 1, -number, len(cells)
+        missing = set(map(_key, required)) - names
+        # Where no line will do, the message should list a header's cells and not a title's.
+        return -len(missing), bool(missing) and len(names) > 1, -number, len(cells)
 
     number, separator, header = max(readings, key=fitness)
     _match(os.fspath(path), header, required)

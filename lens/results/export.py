@@ -2,12 +2,15 @@
 
 import csv
 import json
+import math
 import os
 import re
 import secrets
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ...models.errors import InputError
@@ -17,7 +20,18 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 
 
 def as_json(table: pd.DataFrame) -> str:
-    return table.to_json(orient="records", double_precision=10)
+    """pandas's own writer counts decimal places, and would round a small probability to zero."""
+
+    def plain(value: Any) -> object:
+        if isinstance(value, dict):
+            return {key: plain(part) for key, part in value.items()}
+        if isinstance(value, list | tuple | np.ndarray):
+            return [plain(part) for part in (value.tolist() if hasattr(value, "tolist") else value)]
+        if isinstance(value, float):
+            return float(f"{value:.10g}") if math.isfinite(value) else None
+        return None if value is pd.NA else value
+
+    return json.dumps(plain(table.to_dict("records")), separators=(",", ":"))
 
 
 def as_csv(table: pd.DataFrame) -> str:

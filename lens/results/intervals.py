@@ -77,7 +77,7 @@ def ratio_interval(
     if n_units > 1:
         deviations = numerators - (ratio[..., None] * denominators).astype(numerators.dtype)
         error = deviations.std(axis=-1, ddof=1) * math.sqrt(n_units) / abs(total)
-        margin = _student_quantile(n_units - 1) * error
+        margin = student_quantile(n_units - 1) * error
     return ratio, np.asarray(ratio - margin), np.asarray(ratio + margin)
 
 
@@ -92,12 +92,12 @@ def _share_interval(
     spread = 1.96**2 / float(counts.sum())
     centre = (share + spread / 2) / (1 + spread)
     margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    low, high = np.fmin(low, centre - margin), np.fmax(high, centre + margin)
-    return share, max(0.0, float(low)), min(1.0, float(high))
+    low, high = np.clip([np.minimum(low, centre - margin), np.maximum(high, centre + margin)], 0, 1)
+    return share, float(low), float(high)
 
 
 @cache
-def _student_quantile(freedom: int) -> float:
+def student_quantile(freedom: int) -> float:
     """With t = sqrt(freedom) tan(angle), the angle's density is a power of its cosine."""
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))

@@ -31,16 +31,21 @@ _JOINED = ("layers", "positions", "tasks", "only")
 def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
     kind, options = manifest["kind"], dict(manifest["options"])
     options |= {"data": manifest["data"], "seed": manifest["seed"]}
-    model, revision, is_untrained = split_model_name(manifest["model"])
+    model, revision, seed = split_model_name(manifest["model"])
     options |= {"model": model, "revision": revision, "workspace": workspace}
-    options |= {"untrained": True} if is_untrained else {}
+    if seed is not None:
+        if kind not in ("memory", "sub-updates", "claim", "claims"):
+            return "# No command makes this on random weights. In Python, use model.untrained()."
+        options |= {"untrained": True, "seed": seed}
+    edits = options.pop("edits", None)
+    remark = f"  # and, from Python: {visible(' '.join(edits))}" if edits else ""
     if kind not in ("neuron", "search"):
         options["dtype"] = manifest["dtype"]
     if kind == "train":
         options |= {"model": None, "to": model}
         options["set"] = [f"{k}={json.dumps(v)}" for k, v in options.pop("config").items()]
     if kind in ("index", "train"):
-        options["data"] = manifest["data"].split(", ")
+        options["data"] = options.pop("corpus", manifest["data"])
     if kind == "index":
         is_whole = len(options["layers"]) == manifest["config"]["n_layers"]
         options |= {"layers": None} if is_whole else {}
@@ -57,8 +62,14 @@ def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
     flags = [word for name, value in options.items() for word in _flag(name, value)]
     arguments = arguments if isinstance(arguments, list) else [arguments]
     if any(argument.startswith("-") for argument in arguments):
-        return " ".join(map(_quoted, [*words, *flags, "--", *arguments]))
-    return " ".join(map(_quoted, [*words, *arguments, *flags]))
+        return " ".join(map(_quoted, [*words, *flags, "--", *arguments])) + remark
+    return " ".join(map(_quoted, [*words, *arguments, *flags])) + remark
+
+
+def model_flags(name: str, workspace: object) -> str:
+    model, revision, _ = split_model_name(name)
+    options = {"model": model, "revision": revision, "workspace": workspace}
+    return " ".join(_quoted(word) for each in options.items() for word in _flag(*each))
 
 
 def _flag(name: str, value: object) -> list[str]:

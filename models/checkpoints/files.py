@@ -32,13 +32,14 @@ def model_name(source: str | os.PathLike[str], revision: str | None = None) -> s
     return f"{source}@{revision}" if revision else os.fspath(source)
 
 
-def split_model_name(name: str) -> tuple[str, str | None, bool]:
-    """A result's model as its source, its revision, and whether it has random weights."""
-    source = name.removesuffix(UNTRAINED)
+def split_model_name(name: str) -> tuple[str, str | None, int | None]:
+    """A result's model as its source, its revision, and the seed of its weights if random."""
+    source, is_untrained, rest = name.partition(UNTRAINED)
+    seed = int(rest.partition(")")[0]) if is_untrained else None
     if Path(source).is_absolute() or "@" not in source:
-        return source, None, source != name
+        return source, None, seed
     repository, _, revision = source.partition("@")
-    return repository, revision, source != name
+    return repository, revision, seed
 
 
 def weights_stamp(folder: Path) -> list[int]:

@@ -55,17 +55,23 @@ def head_name(model: Decoder, number: int) -> str:
     return str(components_of(model.config, ["head"], range(model.config.n_layers))[number])
 
 
+def _lead_in(model: Decoder) -> str:
+    """With no BOS, a text's first word would be the attention sink, and never predicted."""
+    return "" if model.tokenizer.prefix() else "\n"
+
+
 def weights_of(model: Decoder, looks: list[Look]) -> Float[Tensor, "look head"]:
     """The first position is left out: it draws attention whatever stands there."""
     texts = list(dict.fromkeys(look.text for look in looks))
-    encoded = model.tokenizer.encode_with_spans(texts)
+    lead = _lead_in(model)
+    encoded = model.tokenizer.encode_with_spans([lead + text for text in texts])
     asked: dict[str, list[int]] = {text: [] for text in texts}
     for number, look in enumerate(looks):
         asked[look.text].append(number)
     weights = torch.zeros(len(looks), model.config.n_layers, model.config.n_heads)
 
     def tokens(row: int, span: Span) -> list[int]:
-        spans = encoded[row].spans
+        spans = [(a - len(lead), b - len(lead)) for a, b in encoded[row].spans]
         return [at for at, (a, b) in enumerate(spans) if at and a < span[1] and b > span[0]]
 
     def read(site: Site, pattern: Activations) -> None:
@@ -89,7 +95,7 @@ def best_head(model: Decoder, looks: Iterable[Look], seed: int) -> Best:
     texts = [
         t
         for t, ids in zip(texts, model.tokenizer.encode(texts), strict=True)
-        if len(ids) <= model.config.context
+        if len(ids) < model.config.context
     ]
     numbers = {
         text: n for n, text in enumerate(Random(seed).sample(texts, min(len(texts), _MOST_TEXTS)))
@@ -162,11 +168,14 @@ def pronouns(study: Study) -> Outcome:
 
 def _chinese(model: Decoder) -> Finding:
     """A model reads the language if it beats the frequencies of the characters alone."""
+    claim = f"After 「{_CAT}」 the model expects 坏 or 破."
+    if len(model.tokenizer.encode([_CAT + "坏"])[0]) >= model.config.context:
+        return Finding(claim, NOT_APPLICABLE, "The sentence is longer than the model's context.")
     text = "".join(CorpusReader(SAMPLES / "corpus/chinese.txt").texts())
     clauses = sorted(re.findall(r"[\u4e00-\u9fff]{8,20}", text))[:40]
     counts = Counter(re.findall(r"[\u4e00-\u9fff]", text))
     entropy = -sum(n / counts.total() * math.log2(n / counts.total()) for n in counts.values())
-    result = run(model, clauses)
+    result = run(model, [_lead_in(model) + clause for clause in clauses])
     bits = float(result.loss * result.mask[:, 1:].sum()) / math.log(2) / sum(map(len, clauses))
     task = read_task(model, pd.DataFrame({"prompt": _CAT, "answer": ["坏", "破"]}), Columns())
     probability = float(Sweep(model, task.examples).run([]).base.exp().sum())
@@ -178,7 +187,7 @@ def _chinese(model: Decoder) -> Finding:
     verdict = (
         NOT_APPLICABLE if bits >= entropy else SUPPORTED if probability > 0.1 else NOT_SUPPORTED
     )
-    return Finding(f"After 「{_CAT}」 the model expects 坏 or 破.", verdict, evidence)
+    return Finding(claim, verdict, evidence)
 
 
 def _objects(study: Study) -> Iterator[Look]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from ...lens.defaults import TASK_TOKENS, TEST_TOKENS
 from ...lens.inputs.corpus import Corpus, CorpusReader
 from ...lens.inputs.public import fetch
 from ...lens.results.intervals import Estimate, mean_of
@@ -92,17 +94,21 @@ class Study:
     @property
     def index_name(self) -> str | None:
         indexes = Workspace(self.workspace).results("index", fingerprint=self.fingerprint)
-        whole = (
-            r for r in indexes if len(r.manifest["options"]["layers"]) == self.model.config.n_layers
-        )
-        return next((result.name for result in whole), None)
+        for result in indexes:
+            is_whole = len(result.manifest["options"]["layers"]) == self.model.config.n_layers
+            is_sample = Path(result.manifest["data"]).parts[-2:] == ("samples", "corpus")
+            if is_whole and not (self.is_public and is_sample):
+                return result.name
+        return None
 
     @cached_property
     def memory(self) -> pd.DataFrame:
         """On the model's newest index of all layers, or else on a new one."""
         index, test = self.index_name, self.corpus if self.is_public else None
         names = None if test is None else CorpusReader(test).names
-        stored = self._stored("memory", index=index, layers=None, test=names)
+        stored = self._stored(
+            "memory", index=index, layers=None, test=names, test_tokens=TEST_TOKENS
+        )
         if stored is not None:
             return stored
         corpus = fetch("ud-english")[0] if self.is_public else SAMPLES / "corpus"
@@ -116,7 +122,9 @@ class Study:
         )
 
     def roles(self, tasks: list[str]) -> pd.DataFrame:
-        stored = self._stored("roles", data=self.data, sentiment=None)
+        stored = self._stored(
+            "roles", data=self.data, sentiment=None, bos=None, max_tokens=TASK_TOKENS
+        )
         if stored is not None and {*tasks} <= {*stored["task"]}:
             return stored[stored["task"].isin(tasks)]
         return roles(self.model, self.data, tasks=tasks, seed=self.seed, workspace=self.workspace)

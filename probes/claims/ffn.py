@@ -17,6 +17,7 @@ from ...lens.sweep.engine import Sweep
 from ...lens.tasks.task import Columns, read_task
 from ...models.decoder import Decoder
 from ..memory import findings
+from ..memory.composition import active_share
 from ..memory.figures import FIGURES
 from ..verdicts import NOT_SUPPORTED, SUPPORTED, Finding, judged
 from .claim import Outcome, Study, bars, by_layer, claim, not_applicable
@@ -33,6 +34,8 @@ from .claim import Outcome, Study, bars, by_layer, claim, not_applicable
 def key_value_memories(study: Study) -> Outcome:
     table = study.memory
     found = {each["claim"]: Finding(**each) for each in table.attrs["findings"]}
+    keys = found[findings.KEYS]
+    found[findings.KEYS] = keys._replace(evidence=f"{keys.evidence} {table.attrs['setting']}")
     asides = [found[findings.ONE_PATTERN], found[findings.CAUSAL]]
     return Outcome(
         [found[findings.KEYS], found[findings.VALUES]], FIGURES["agreement"].chart(table), asides
@@ -52,7 +55,7 @@ def sparse_activity(study: Study) -> Outcome:
     def active(model: Decoder) -> torch.Tensor:
         """By layer and passage."""
         runs = (run(model, some, record="neuron_pre").records.values() for some in ids.split(4))
-        shares = [[(r[:, 1:] > 0).flatten(1).float().mean(dim=1) for r in each] for each in runs]
+        shares = [[active_share(r[:, 1:].flatten(1)) for r in each] for each in runs]
         return torch.cat(list(map(torch.stack, shares)), dim=1).cpu()
 
     own, control = active(study.model), active(study.model.untrained(study.seed))

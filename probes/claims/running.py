@@ -20,7 +20,7 @@ from ...models.errors import InputError, check_choice, check_range
 from .. import report
 from ..verdicts import all_of
 from . import attention, design, ffn, stream
-from .claim import Claim, Study
+from .claim import Claim, Study, not_applicable
 from .reporting import write_claims
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,12 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
         for result in store.results(fingerprint=study.fingerprint, **manifest()):
             log.info("Already done")
             return dict(json.loads(result.table()["outcome"][0]))
-    findings, figure, asides = claim.run(study)
+    is_kept = number <= len(TEXTBOOK)
+    try:
+        findings, figure, asides = claim.run(study)
+    except InputError as error:  # such as too short a context, which should not cost the others
+        log.warning("%s", error)
+        (findings, figure, asides), is_kept = not_applicable(str(error)), False
     row = texts | {
         "verdict": all_of(*(finding.verdict for finding in findings)),
         "evidence": " ".join(f"{f.claim} [{f.verdict}] {f.evidence}" for f in (*findings, *asides)),
@@ -102,7 +107,7 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
         "asides": [each._asdict() for each in asides],
         "figure": None if figure is None else report.specification(figure),
     }
-    if number <= len(TEXTBOOK):
+    if is_kept:
         table = pd.DataFrame({"outcome": [json.dumps(row)]})
         table.attrs = manifest() | {"fingerprint": study.fingerprint}
         store.save(table)

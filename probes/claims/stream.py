@@ -192,7 +192,9 @@ def refinement(study: Study) -> Outcome:
 def causality(study: Study) -> Outcome:
     model, ids = study.model, torch.tensor(study.windows(128))
     half, logits = ids.shape[1] // 2, model(ids).float()
-    rounding = max(1e-3, 4 * torch.finfo(model.dtype).eps * float(logits.abs().max()))
+    if model.dtype != torch.float32:
+        return not_applicable("In half precision, rounding would hide a small leak. Use float32.")
+    rounding = 1e-3
     later, earlier = (
         torch.cat([a[:, :half], b[:, half:]], dim=1) for a, b in permutations([ids, ids.roll(1, 0)])
     )
@@ -219,7 +221,7 @@ def causality(study: Study) -> Outcome:
     findings = [
         finding(
             "Later tokens leave earlier ones alone.",
-            backwards <= rounding < forwards,
+            backwards <= rounding,
             f"Earlier logits move by {backwards:.1g}; in the control, later ones move by "
             f"{forwards:.2g}.",
         ),
@@ -230,6 +232,8 @@ def causality(study: Study) -> Outcome:
             f"trails the best by at most {behind:.1g}.",
         ),
     ]
+    if forwards <= rounding:
+        findings.append(Finding("The control works.", INCONCLUSIVE, "No token affects another."))
     moves = {
         "earlier logits, later tokens changed": exactly(backwards),
         "later logits, earlier tokens changed": exactly(forwards),

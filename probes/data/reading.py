@@ -32,7 +32,9 @@ class Reading:
     def labelled(self, data: Table, test: Table | None = None) -> Labelled:
         passages = self._passages(data)
         if test is not None:
-            passages = named.split(passages, self._passages(test))
+            passages = named.split(
+                (p for p in passages if not p.is_test), self._test_passages(test)
+            )
         read = Labelled.of(source_name(data), passages, self.group is not None)
         sides = {passage.is_test for passage in read.passages if passage.labels}
         for source, side in ((data, False), (test, True)):
@@ -44,6 +46,11 @@ class Reading:
         if self.group and (loose := [p for p in read.passages if p.group is None]):
             raise InputError(f"{loose[0].place}, has no {self.group!r} to be grouped by.")
         return read
+
+    def _test_passages(self, source: Table) -> list[Passage]:
+        """Of a named set that has a test half, only that."""
+        passages = Labelled.of(source_name(source), self._passages(source)).passages
+        return [passage for passage in passages if passage.is_test] or passages
 
     def _passages(self, source: Table) -> Iterator[Passage]:
         name, label = source if isinstance(source, str) else "", self.label

@@ -1,6 +1,7 @@
 """Tables: a label for each row's text, or for one or two spans of it."""
 
 import logging
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -35,7 +36,7 @@ def read_table(
                 raise InputError(f"{row.place}, has an empty {column!r}.")
         content = row.cells[text] if spans else row.cells[text].strip()
         found = tuple(_span(row, content, names) for names in offsets)
-        labels = [Label(found, row.cells[label].strip())]
+        labels = [Label(found, unicodedata.normalize("NFC", row.cells[label].strip()))]
         yield Passage(content, row.place, labels, row.cells[group].strip() if group else None)
 
 
@@ -49,7 +50,8 @@ def _default_columns(source: Table) -> tuple[str, str]:
         except InputError:
             raise missing from None
         label, text = sorted("12", key=lambda column: len({row[column] for row in rows}))
-        if any(row["3"] for row in rows) or [r[label] for r in rows].count(rows[0][label]) < 2:
+        labels = [row[label].strip() for row in rows]
+        if any(row["3"] for row in rows) or labels.count(labels[0]) < 2:
             raise InputError(
                 f"{missing} Name them with `--text` and `--label`, by number if it has no header."
             ) from None

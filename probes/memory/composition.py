@@ -110,7 +110,7 @@ class Composition:
         promoted, suppressed = torch.from_numpy(ends).to(output.device).T
         predictions = torch.where(weights >= 0, promoted, suppressed).masked_fill_(~active, -1)
         return {
-            "active": active.float().mean(dim=1),
+            "active": active_share(records[Site("neuron_pre", layer)]),
             "zero_agreement": (predictions != output[:, None]).all(dim=1),
             "zero_agreement_null": (predictions != output.roll(1)[:, None]).all(dim=1),
         }
@@ -133,6 +133,11 @@ class Composition:
                 for name, reduce in _SCORES.items():
                     columns[f"{event}_{name}{suffix}"] = reduce(scores, dim=1)  # type: ignore[operator]
         return columns
+
+
+def active_share(inputs: Float[Tensor, "row neuron"]) -> Float[Tensor, "row"]:
+    """Among the neurons that ran: those of experts that were not chosen are exactly zero."""
+    return (inputs > 0).sum(dim=1) / (inputs != 0).sum(dim=1).clamp(min=1)
 
 
 def _top(logits: Float[Tensor, "prefix vocab"]) -> Int[Tensor, "prefix"]:

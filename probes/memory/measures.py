@@ -20,6 +20,7 @@ class Measures:
     def __init__(self, n_layers: int) -> None:
         third = max(1, round(n_layers / 3))
         self._bands = {LOWER: range(third), UPPER: range(n_layers - third, n_layers)}
+        self._bands = self._bands if n_layers > 1 else {UPPER: range(1)}
         self._bands[ALL] = range(n_layers)
         self.rows: list[Row] = []
         self.by_neuron: dict[str, pd.Series[float]] = {}  # indexed by the survey's rows
@@ -46,10 +47,12 @@ class Measures:
         def estimate(values: "pd.Series[float]") -> Estimate:
             return median_of(values) if median else mean_of(values, cases.get("unit"))
 
-        null = gain = UNKNOWN
+        own, null, gain = estimate(cases[value]), UNKNOWN, UNKNOWN
         if (nulls := cases.get(f"{value}_null")) is not None:
             null, gain = estimate(nulls), estimate(cases[value].astype(float) - nulls)
-        self.rows.append((measure, layer, group, len(cases), *estimate(cases[value]), *null, *gain))
+            if cases[value].dtype == bool:  # few hits or none would give no width
+                gain = own.minus(null)
+        self.rows.append((measure, layer, group, len(cases), *own, *null, *gain))
 
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(self.rows, columns=COLUMNS).astype({"layer": "Int64"})

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ...lens.components import Layers
-from ...lens.defaults import DEFAULT_WORKSPACE
+from ...lens.defaults import DEFAULT_WORKSPACE, TEST_TOKENS
 from ...lens.index import building
 from ...lens.index.reading import open_index
 from ...lens.index.survey import Survey
@@ -42,7 +42,7 @@ def memory(
     max_tokens: int | None = None,
     documents: str = "paragraphs",
     text: str = "text",
-    test_tokens: int = 8192,
+    test_tokens: int = TEST_TOKENS,
     keys: int = 16,
     seed: int = 0,
     workspace: Location = DEFAULT_WORKSPACE,
@@ -99,6 +99,7 @@ def memory(
         "test": None if test is None else reader.names,
         "layers": layers,
     }
+    settings |= {"documents": documents, "text": text}
     settings |= {"test_tokens": test_tokens, "keys": keys, "seed": seed}
     content = [stored.manifest["data_hash"], windows]
     manifest = describe("memory", model, stored.manifest["data"], content, settings)

@@ -68,7 +68,7 @@ def corpus_lessons(reader: CorpusReader, vocab_size: int, context: int) -> Lesso
         ids = [token for each in tokenizer.encode(some) for token in each][:room]
         parts.append(np.array(ids, np.int32))
         room -= len(ids)
-    stream = torch.from_numpy(np.concatenate([np.zeros(1, np.int32), *parts]))[2:]
+    stream = torch.from_numpy(np.concatenate(parts or [np.zeros(0, np.int32)]))[1:]
     if len(stream) >= MAX_TOKENS:
         raise InputError(
             f"The corpus has over {MAX_TOKENS:,} tokens. Bound it with `--max-tokens`."

@@ -21,7 +21,7 @@ from ...lens.showing.progress import progress
 from ...models.checkpoints.loading import load, pick_device
 from ...models.checkpoints.saving import checkpoint_files
 from ...models.config import Config
-from ...models.decoder import Decoder
+from ...models.decoder import INITIAL_STD, Decoder
 from ...models.errors import InputError, check_choice
 from ...models.training import Schedule, Trainer, evaluate
 from .lessons import SYNTHETIC, Lessons, corpus_lessons
@@ -65,11 +65,12 @@ def train(
         raise InputError(f"{folder} already holds other files. Choose a new folder with `--to`.")
     name = data[0] if isinstance(data, list) and len(data) == 1 else data
     if isinstance(name, str) and name in SYNTHETIC:
+        names = [name]
         lessons = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
     else:
         reader = CorpusReader(data, documents, text, max_tokens)
         lessons = corpus_lessons(reader, architecture.vocab_size, architecture.context)
-        name = ", ".join(reader.names)
+        names = reader.names
     length = lessons.train.ids.shape[1] - 1
     schedule = replace(schedule, batch_size=batch_size or max(1, _TOKENS_PER_STEP // length))
     model = new_model(architecture, lessons, seed).to(pick_device(device))
@@ -83,7 +84,11 @@ def train(
     options |= {"learning_rate": learning_rate, "seed": seed, "max_tokens": max_tokens}
     trained = load(folder, device="cpu")
     manifest = describe(
-        "train", trained, str(name), digest, options | {"documents": documents, "text": text}
+        "train",
+        trained,
+        ", ".join(names),
+        digest,
+        options | {"corpus": names, "documents": documents, "text": text},
     )
     log.info("The model is in %s. Study it with --model %s", folder, folder)
     return finish(table, manifest | {"dtype": dtype}, trained, workspace)
@@ -97,7 +102,11 @@ def new_model(config: Config, lessons: Lessons, seed: int) -> Decoder:
         size = sum(weight.numel() for weight in Decoder(config, seed=None).parameters())
     if size > MAX_PARAMETERS:
         raise InputError(f"That model has {size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
-    return Decoder(config, lessons.tokenizer, seed=seed)
+    model = Decoder(config, lessons.tokenizer, seed=seed)
+    for name, weight in model.state_dict().items():  # GPT-2's scale would starve a narrow model
+        if weight.ndim == 2 and "_norm." not in name:
+            weight.mul_(weight.shape[1] ** -0.5 / INITIAL_STD)
+    return model
 
 
 def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[list[float]]:
@@ -122,7 +131,8 @@ def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[lis
                 losses.append(trainer.step(lessons.train))
             except InputError as error:
                 raise InputError(
-                    f"Training diverged at step {trainer.n_steps}. Lower the learning rate."
+                    f"Training diverged at step {trainer.n_steps}. Lower the learning rate, in a "
+                    "new folder."
                 ) from error
             advance(1)
             if trainer.n_steps in reports:
@@ -141,8 +151,10 @@ def _resume(trainer: Trainer, folder: Path, job: str) -> list[list[float]]:
         return []
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata()
+            metadata, is_started = file.metadata(), bool(file.get_tensor("steps"))
         if metadata["job"] != job:
+            if not is_started:
+                return []
             raise InputError(
                 f"{folder} holds a model that was trained on other data or with other settings. "
                 "Choose a new folder with `--to`."

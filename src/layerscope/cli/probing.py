@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import layerscope as ls
 
+from ..lens.defaults import TASK_TOKENS
 from . import options as o
 
 app = typer.Typer()
@@ -154,7 +155,7 @@ def roles(
         str | None, Option(help="Such as syntax,intent.", show_default="all nine")
     ] = None,
     sentiment: Annotated[str | None, Option(help="A table for the sentiment task.")] = None,
-    max_tokens: Annotated[int, Option(help="Sampled for each task.")] = 30_000,
+    max_tokens: Annotated[int, Option(help="Sampled for each task.")] = TASK_TOKENS,
     seed: o.Seed = 0,
     model: o.Model = o.MODEL,
     revision: o.Revision = None,

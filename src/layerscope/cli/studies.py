@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import layerscope as ls
 
+from ..lens.defaults import TEST_TOKENS
 from . import options as o
 
 app = typer.Typer()
@@ -42,7 +43,7 @@ def memory(
     max_tokens: o.MaxTokens = None,
     documents: o.Documents = "paragraphs",
     text: o.TextColumn = "text",
-    test_tokens: Annotated[int, Option(help="How much held-out text to sample.")] = 8192,
+    test_tokens: Annotated[int, Option(help="How much held-out text to sample.")] = TEST_TOKENS,
     keys: Annotated[int, Option(help="Neurons in each layer for the token-removal test.")] = 16,
     seed: o.Seed = 0,
     model: o.Model = o.MODEL,
