@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from ..models.decoder import Decoder
-from ..models.errors import InputError, check_choice
+from ..models.errors import InputError, check_choice, check_pairing
 from .components import Component, Layers, components_of, find_components
 from .defaults import DEFAULT_CONTEXT
 from .effects import Scale, component_effects
@@ -67,15 +67,17 @@ def ablate(
     check_choice("mode", mode, ("zero", "mean", "resample"))
     if isinstance(metric, str):
         check_choice("metric", metric, ("task", "kl", "loss"))
-    for misfit, message in (
-        ((task is None) == (corpus is None), "Give either a task or a corpus to score."),
-        (metric == "loss" and corpus is None, "The metric `loss` needs a corpus, not a task."),
-        (reference is not None and mode != "mean", "A reference goes with the mode `mean`."),
-        (donor is not None and mode != "resample", "A donor goes with the mode `resample`."),
-        (together and top is not None, "`top` ranks single components, so not `together`."),
-    ):
-        if misfit:
-            raise InputError(message)
+    if (task is None) == (corpus is None):
+        raise InputError("Give either a task or a corpus to score.")
+    reads_text = corpus is not None or reference is not None
+    has_text_options = (context, documents, text) != (None, "paragraphs", "text")
+    has_columns = (prompt, answer, foil, corrupted) != ("prompt", "answer", None, None)
+    check_pairing("The metric `loss`", metric == "loss", "a corpus", corpus is not None)
+    check_pairing("A reference", reference is not None, "the mode `mean`", mode == "mean")
+    check_pairing("A donor", donor, "the mode `resample`", mode == "resample")
+    check_pairing("`top`", top is not None, "single components, not `together`", not together)
+    check_pairing("`context`, `documents` or `text`", has_text_options, "a corpus", reads_text)
+    check_pairing("A column's name", has_columns, "a task", task is not None)
     names = [components] if isinstance(components, str) else list(components)
     chosen = find_components(model.config, names, layers)
     columns = Columns(prompt=prompt, answer=answer, foil=foil, corrupted=corrupted)
@@ -118,12 +120,14 @@ def ablate(
         table = _joint_effect(sweep, chosen, orders, scale)
     else:
         table = component_effects(sweep, chosen, scale, top=top, n_spare=len(spare), seed=seed)
+    if "difference" in metric_name and table["baseline"].iloc[0] < 0:
+        log.warning("The model prefers the foils, so a negative effect strengthens a wrong answer")
     table = table.assign(mode=mode, positions=positions_name(positions), metric=metric_name)
     options = {
         **{"components": names, "mode": mode, "positions": positions, "layers": layers},
         **{"top": top, "together": together, "metric": metric_name, "reference": reference_names},
         **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
-        **{"context": context, "documents": documents, "text": text},
+        **{"context": context if reads_text else None, "documents": documents, "text": text},
         **{"corpus": None if corpus is None else CorpusReader(corpus).names},
         **{"bos": bos, "seed": seed, **asdict(columns)},
     }

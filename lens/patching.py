@@ -107,12 +107,15 @@ def patch(
 
 def _check_pairs(task: Task) -> None:
     task.check_corrupted()
-    for place, example in zip(task.places, task.examples, strict=True):
-        if len(example.donor or []) != len(example.prompt):
-            raise InputError(
-                f"In {place}, the prompt has {len(example.prompt)} tokens and the corrupted one "
-                f"{len(example.donor or [])}. Patching needs them equal; see `layerscope tokens`."
-            )
+    rows = zip(task.places, task.examples, strict=True)
+    lengths = [(place, len(each.prompt), len(each.donor or [])) for place, each in rows]
+    if unequal := [row for row in lengths if row[1] != row[2]]:
+        place, clean, corrupted = unequal[0]
+        raise InputError(
+            f"In {place}, the prompt has {clean} tokens and the corrupted one {corrupted}. "
+            f"Patching needs them equal, and {len(unequal)} of {len(lengths)} rows are not; see "
+            "`layerscope tokens`. `ablate --mode resample` takes such pairs."
+        )
 
 
 def _by_position(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import pandas as pd
 
 from ..models.decoder import Decoder
-from ..models.errors import check_range
+from ..models.errors import check_pairing, check_range
 from ..models.generation import Sampling, generate_ids
 from .edits import Edit, Editor, edit_options
 from .inputs.prompts import Prompts, Sequences, encode_prompts
@@ -40,6 +40,7 @@ def generate(
     check_range("max_new_tokens", max_new_tokens, 1, model.config.context)
     if temperature is None:
         temperature = 0.0 if top_k is None and top_p is None else 1.0
+    check_pairing("`top_k` or `top_p`", top_k or top_p, "a temperature above 0", temperature)
     sampling = Sampling(temperature, top_k, top_p, seed)
     sequences, config = encode_prompts(model, prompts, bos), model.config
     per_token = 2 * config.n_layers * config.n_kv_heads * config.head_width + 3 * config.ffn_width

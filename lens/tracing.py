@@ -45,6 +45,7 @@ def trace(
     check_range("The noise", noise, 0.001, 1000)
     check_range("The number of samples", samples, 1, 1000)
     fact = pd.DataFrame([{"prompt": prompt, "answer": answer, "subject": subject}])
+    fact.attrs["name"] = "the fact"
     task = read_task(model, fact, Columns(), "subject", exact_answers=exact_answers, bos=bos)
     (clean,) = task.examples
     spread = noise * float(model.embedding.detach().std()) * model.config.embed_scale

@@ -19,6 +19,12 @@ def check_range(what: str, value: float, low: float, high: float | None = None) 
         raise InputError(f"{what} must be {allowed}, not {value}.")
 
 
+def check_pairing(option: str, is_given: object, partner: str, has_partner: object) -> None:
+    """An option that would have no effect is a mistake, and must not pass in silence."""
+    if is_given and not has_partner:
+        raise InputError(f"{option} goes with {partner}.")
+
+
 def excerpt(text: str, length: int = 40) -> str:
     """Quote enough of a user's text for them to find it."""
     return repr(text if len(text) <= length else text[:length] + "…")

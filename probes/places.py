@@ -13,4 +13,5 @@ def places_of(table: pd.DataFrame) -> list[str]:
 
 
 def best_row(table: pd.DataFrame) -> int:
-    return int(table[score_name(table)].fillna(0).argmax())
+    """The embeddings, in row 0, are the baseline and no candidate."""
+    return 1 + int(table[score_name(table)][1:].fillna(0).argmax())

@@ -14,7 +14,7 @@ from ..lens.inputs.tables import Table, source_name
 from ..lens.results.intervals import Estimate, mean_of
 from ..lens.results.workspace import Location, Workspace, describe, finish
 from ..models.decoder import Decoder
-from ..models.errors import InputError
+from ..models.errors import InputError, check_pairing
 from .collecting import Placement
 from .data.reading import Reading, sampled
 from .layerwise import Fit, Method, fit_layers
@@ -38,7 +38,7 @@ def probe(
     max_tokens: int | None = None,
     kind: str = "logistic",
     site: str | None = None,
-    k: int = 16,
+    k: int | None = None,
     layers: Layers = None,
     control: bool = True,
     untrained: bool = False,
@@ -55,7 +55,10 @@ def probe(
     saved too, for `ls.open_probe`.
     """
     site = site or ("neurons" if kind == "sparse" else "resid_post")
-    method = Method(kind, site, k, control, with_eraser=workspace is not None)
+    check_pairing("`k`", k is not None, "the kind `sparse`", kind == "sparse")
+    method = Method(
+        kind, site, Method.k if k is None else k, control, with_eraser=workspace is not None
+    )
     method.sites(model, layers)
     spans = [span] if isinstance(span, str) else list(span)
     labelled = Reading(text, label, spans, group, format).labelled(data, test)

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
 
 import numpy as np
@@ -18,6 +19,8 @@ MAX_LABELS = 2000
 _HELD_OUT_ONE_IN = 5
 _ENOUGH_DOCUMENTS = 10
 _FEWEST_ITEMS = 8
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 
 
 def plain(text: str) -> str:
@@ -53,7 +56,7 @@ class Problem:
         self.slots, is_placed = placement.locate(data)
         values: list[str | float] = [item.label for item in data.items]
         if is_numeric:
-            values = [self._number(n) for n in range(len(values))]
+            values = [*self._numbers()]
         groups = np.array(groups_of(data))
         is_test = np.array([data.passages[item.passage].is_test for item in data.items])
         is_given = bool(is_test.any())
@@ -84,16 +87,20 @@ class Problem:
     def _place(self, item: int) -> str:
         return self.data.passages[self.data.items[item].passage].place
 
-    def _number(self, item: int) -> float:
-        label = self.data.items[item].label
-        try:
-            if math.isfinite(value := float(label)):
-                return value
-        except ValueError:
-            pass
-        raise InputError(
-            f"{self._place(item)}, has the label {excerpt(label)}. Ridge needs numbers like 1.5."
+    def _numbers(self) -> Iterator[float]:
+        """A comma is a decimal mark if no label has a point, and some label rules thousands out."""
+        labels = [item.label for item in self.data.items]
+        is_decimal = not any("." in label for label in labels) and any(
+            "," in label and not _THOUSANDS.fullmatch(label) for label in labels
         )
+        for item, label in enumerate(labels):
+            written = label.replace(",", ".") if is_decimal else label
+            if not (_NUMBER.fullmatch(written) and math.isfinite(float(written))):
+                raise InputError(
+                    f"{self._place(item)}, has the label {excerpt(label)}. Ridge needs plain "
+                    "numbers, such as 1234.5, with one kind of decimal mark and none for thousands."
+                )
+            yield float(written)
 
     def _without_copies(self, train: np.ndarray, test: np.ndarray, is_given: bool) -> np.ndarray:
         """Different groups can hold the same sentence. A test set that was given stays whole."""
@@ -113,6 +120,10 @@ class Problem:
                 f"{name} has {len(known):,} different labels for {len(self.train):,} training "
                 f"items. A probe takes up to {MAX_LABELS:,}, and they must recur. Is this the "
                 "right column? Numbers need `--kind ridge`."
+            )
+        if len(known) > 10 and all(_NUMBER.fullmatch(each.replace(",", ".")) for each in known):
+            log.warning(
+                "%d numbers are read as classes. For amounts, use `--kind ridge`.", len(known)
             )
         spellings: dict[str, str] = {}
         for number, (_, spans, label) in enumerate(items):

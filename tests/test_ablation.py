@@ -10,7 +10,7 @@ from pytest import approx
 from scipy import stats
 
 import layerscope as ls
-from layerscope.lens.results.intervals import ratio_interval, share_interval
+from layerscope.lens.results.intervals import mean_of, ratio_interval
 from layerscope.lens.tasks.answers import spaced
 from tiny import TASK, TEXTS, close
 
@@ -165,4 +165,4 @@ def test_intervals_are_students_and_at_least_wilsons(n):
     _, low, high = ratio_interval(values, np.ones(n))
     assert (low, high) == approx(stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4)
     wilson = stats.binomtest(n, n).proportion_ci(method="wilson")
-    assert share_interval(np.ones(n), np.ones(n))[1:] == approx(wilson, abs=1e-4)
+    assert mean_of(np.ones(n, bool))[1:] == approx(wilson, abs=1e-4)

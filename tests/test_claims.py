@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -15,6 +16,7 @@ from layerscope.models.call import Call
 from layerscope.models.generation import KeyValueCache
 from layerscope.probes.claims import design, ffn, running, stream
 from layerscope.probes.claims.claim import Study
+from layerscope.probes.data.labelled import SAMPLES
 from layerscope.probes.verdicts import all_of
 
 
@@ -42,8 +44,15 @@ def test_gpt2_bears_out_the_published_values(gpt2, number):
     assert row["verdict"] == "supported" and expected[number] in row["evidence"]
 
 
-def test_random_weights_have_no_memories_facts_or_rising_roles(tiny):
-    table = ls.claims(tiny.untrained(), only="1,4,5")
+def test_random_weights_have_no_memories_facts_or_rising_roles(tiny, monkeypatch):
+    """With enough neurons to rule out an agreement of half a point."""
+    model = ls.Decoder(replace(tiny.config, n_layers=2, ffn_width=3000), tiny.tokenizer)
+    ls.index(model, SAMPLES / "sentiment.csv", max_tokens=3000, top_k=5)
+    monkeypatch.setattr(
+        "layerscope.probes.claims.claim.memory", partial(ls.memory, test_tokens=300, keys=2)
+    )
+    monkeypatch.setattr("layerscope.probes.claims.claim.roles", partial(ls.roles, max_tokens=2500))
+    table = ls.claims(model, only="1,4,5")
     assert table["verdict"][:2].tolist() == ["not supported", "not applicable"]
     assert table["verdict"][2] != "supported"
 

@@ -93,6 +93,12 @@ def test_help_needs_no_torch_and_the_library_no_streamlit():
         (["index", "corpus.txt", "absent.txt"], "'absent.txt' does not exist"),
         (["index", "corpus.txt", "--context", 129], "between 2 and 128"),
         (["neuron", "L0N0"], "layerscope index"),
+        (["ablate", "L0H0", "--task", "task.csv", "--out", "./task.csv"], "would overwrite"),
+        (["ablate", "L0H0", "--task", "task.csv", "--foil", "answer"], "are the same"),
+        (["ablate", "L0H0", "--task", "ioi", "--foil", "x"], "goes with a task from a file"),
+        (["ablate", "L0H0", "--task", "."], "is a folder"),
+        (["generate", "Hi", "--layer", "1"], "goes with `--steer`"),
+        (["probe", "intent", "--k", "4"], "goes with the kind `sparse`"),
     ],
 )
 def test_bad_input_exits_with_2_and_a_short_message(command, arguments, cause):

@@ -123,7 +123,19 @@ def test_single_position_ablations_equal_reruns_and_sub_updates_add_up(family):
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"], indirect=True)
 def test_the_command_on_gated_and_expert_layers(family, command):
     prose(40, 0).to_csv("corpus.csv")
-    arguments = ["memory", "corpus.csv", "--test-tokens", 500, "--model", family.folder]
+    prose(20, 1).to_csv("test.csv")
+    arguments = [
+        "memory",
+        "corpus.csv",
+        "--test-tokens",
+        300,
+        "--keys",
+        2,
+        "--test",
+        "test.csv",
+        "--model",
+        family.folder,
+    ]
     assert "SUPPORTED: Keys detect" in command(*arguments).out
     again = command(*arguments, "--json", "--layers", "0-2")
     assert "Using the index" in again.err
@@ -152,7 +164,7 @@ def test_planted_memories_are_found_and_random_weights_have_none(tiny):
             ffn.down.weight[:, neuron] = value * 0.02
     claims = (findings.VALUES, findings.RISE, findings.CAUSAL)
     for each, is_planted in ((model, True), (tiny.untrained(), False)):
-        table = ls.memory(each, chains(200), test=chains(200), keys=2)
+        table = ls.memory(each, chains(200), test=chains(200), keys=2, test_tokens=3000)
         verdicts = {row["claim"]: row["verdict"] for row in table.attrs["findings"]}
         assert [verdicts[claim] == "supported" for claim in claims] == [is_planted] * 3
 

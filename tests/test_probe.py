@@ -350,3 +350,11 @@ def test_intervals_cover_the_truth_with_few_groups_too(n_groups):
         covered.append([each.low <= 0.8 <= each.high for each in (f1, ls.mean_of(hits, clusters))])
     assert np.mean(covered, axis=0).min() > 0.88
     assert np.isnan(ls.mean_of(hits, 0 * clusters).low)
+
+
+def test_decimal_commas_give_the_same_ridge_and_thousands_are_refused(tiny):
+    data = animals(40).assign(label=[n / 4 for n in range(40)])
+    commas = data.assign(label=data["label"].astype(str).str.replace(".", ","))
+    pd.testing.assert_frame_equal(*(ls.probe(tiny, each, kind="ridge") for each in (data, commas)))
+    with pytest.raises(ls.InputError, match="row 1, has the label '1,234'"):
+        ls.probe(tiny, data.assign(label=["1,234", *range(39)]), kind="ridge")

@@ -47,6 +47,7 @@ def test_tables_without_a_header(name, content, options):
         ("a.csv", "review,stars\ngood,5\nfine,5\n", {}, "no column 'text'.*--text"),
         ("a.csv", "text,w,label\na cat a,a,x\n", {"spans": ["w"]}, "row 2, 'a' stands 2 times"),
         ("a.csv", "text,s,e,label\ncat,1,9,x\n", {"spans": ["s,e"]}, "row 2, '1,9' is no span"),
+        ("a.csv", "text,stars\n" + "a,5\n" * 9, {"text": "1", "label": "2"}, "looks like a header"),
         ("a.conll", "a X O\nb O\n", {}, "line 2, should have 3"),
         ("a.conll", "a X O\n", {"label": "ner"}, "columns 1 to 3"),
         ("gap", None, {"label": "x"}, "takes no `label`"),

@@ -92,6 +92,7 @@ def test_what_cannot_be_read_is_named(name, content, message):
     ("documents", "expected"),
     [
         ("paragraphs", ["one\n  two", "three\x85four"]),
+        ("unwrapped", ["one two", "three\x85four"]),
         ("lines", ["one", "  two", "three\x85four"]),
         ("files", ["one\n  two\n \t\n\nthree\x85four"]),
     ],

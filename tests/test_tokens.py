@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layerscope as ls
-from layerscope.dashboards import markup
+from layerscope.lens.showing import markup
 from layerscope.lens.tasks.answers import split_answers
 from layerscope.models.tokenizer import Tokenizer
 from tiny import END, make_tokenizer, save_checkpoint

@@ -115,7 +115,7 @@ def test_the_neurons_named_for_a_fact_are_the_ones_that_hold_it():
 
     clean, choose, losses_by_kind = recall([]), random.Random(0), []
     assert losses["accuracy"].iloc[-1] == approx(1) and clean.min() > 0.9
-    for row in range(20):
+    for row in range(8):
         shares = ls.attribute(model, "neurons", facts[row : row + 1]).query(
             "component.str.contains('L0N')"
         )

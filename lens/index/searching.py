@@ -102,6 +102,9 @@ class Finder(Survey):
         """A value promotes single tokens, so a longer word goes by its longest beginning."""
         bare = spellings if exact else [spelling.lstrip() for spelling in spellings]
         lengths = np.array([len(each) * wanted.startswith(each) for each in bare])
+        starts_word = np.array([each.startswith(b" ") for each in spellings])
+        if not exact and lengths.max() < len(wanted) and lengths[starts_word].any():
+            lengths *= starts_word  # the same letters without a space end other words
         longest = lengths.max()
         if 0 < longest < len(wanted):
             beginning = wanted[:longest].decode(errors="backslashreplace")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import pandas as pd
@@ -27,6 +27,7 @@ Corpus = Table | Iterable[Table]
 MARGIN = 4  # a character has at most this many tokens
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
 _SENTENCE = re.compile(r"#\s*text\s*=\s*(.*)")  # in CoNLL-U
+_WRAPPED_PARAGRAPHS = 5
 _CHARACTERS_PER_TOKENISATION = 200_000
 
 
@@ -46,7 +47,9 @@ class CorpusReader:
     max_tokens: int | None = None  # in all windows together
 
     def __post_init__(self) -> None:
-        check_choice("kind of document", self.documents, ("paragraphs", "lines", "files"))
+        check_choice(
+            "kind of document", self.documents, ("paragraphs", "unwrapped", "lines", "files")
+        )
         if self.max_tokens is not None:
             check_range("max_tokens", self.max_tokens, 2)
         corpus = self.corpus
@@ -107,7 +110,8 @@ class CorpusReader:
                     n_documents, n_cut = n_documents + 1, n_cut + (len(ids) > step)
         if not n_predicted:
             raise InputError(f"The corpus is empty: there is no text in {', '.join(self.names)}.")
-        log.info("Documents: %d, of which %d were cut into windows", n_documents, n_cut)
+        names = ", ".join(PurePath(name).name for name in self.names)
+        log.info("%s: %d documents, of which %d were cut into windows", names, n_documents, n_cut)
 
     def _texts_of(self, source: Table) -> Iterator[str]:
         if isinstance(source, pd.DataFrame) or file_type(source) in TABLE_SUFFIXES:
@@ -118,17 +122,29 @@ class CorpusReader:
                 yield from (found[1] for line in file if (found := _SENTENCE.match(line)))
                 return
             lines: list[str] = []
-            length = 0
+            length = n_wrapped = 0
             while line := file.readline(MAX_CHARACTERS + 2):
-                ends = {"paragraphs": line.isspace(), "lines": True, "files": False}[self.documents]
+                ends = {"lines": True, "files": False}.get(self.documents, line.isspace())
                 lines.append(line)
                 length += len(line)
                 if length > MAX_CHARACTERS + 1:
                     yield "".join(lines)  # to be refused, before any more is read
                 if ends:
-                    yield "".join(lines).rstrip().lstrip("\n")
+                    n_wrapped += len(lines) > 4 and all(55 < len(each) < 82 for each in lines[:-2])
+                    if n_wrapped == _WRAPPED_PARAGRAPHS and self.documents == "paragraphs":
+                        log.warning(
+                            "%s seems hard-wrapped. `--documents unwrapped` joins its lines.",
+                            source,
+                        )
+                        n_wrapped += 1
+                    yield self._joined(lines)
                     lines, length = [], 0
-            yield "".join(lines).rstrip().lstrip("\n")
+            yield self._joined(lines)
+
+    def _joined(self, lines: list[str]) -> str:
+        if self.documents == "unwrapped":
+            return " ".join(map(str.strip, lines)).strip()
+        return "".join(lines).rstrip().lstrip("\n")
 
 
 def _files(source: Table) -> list[Table]:

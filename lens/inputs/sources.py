@@ -11,6 +11,7 @@ import fsspec
 from ...models.errors import InputError
 from ..results.workspace import Location
 
+NOT_UTF8 = 'is not UTF-8 text. Save it as UTF-8; Excel calls that "CSV UTF-8".'
 _HUB = "hf://"
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
@@ -64,7 +65,9 @@ def _named_failures(path: Location) -> Iterator[None]:
         raise
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.") from error
+    except IsADirectoryError as error:
+        raise InputError(f"{path} is a folder. Name one of its files.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it in the UTF-8 encoding.") from error
+        raise InputError(f"{path} {NOT_UTF8}") from error
     except Exception as error:  # each decompressor and the hub's client has errors of its own
         raise InputError(f"{path} cannot be read: {error}") from error

@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from ...models.errors import InputError, excerpt
 from ..results.workspace import Location
-from .sources import file_type, open_binary, open_text
+from .sources import NOT_UTF8, file_type, open_binary, open_text
 
 Table = Location | pd.DataFrame
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
@@ -34,7 +34,9 @@ class Row(NamedTuple):
 
 
 def source_name(source: Table) -> str:
-    return "DataFrame" if isinstance(source, pd.DataFrame) else os.fspath(source)
+    if isinstance(source, pd.DataFrame):
+        return str(source.attrs.get("name", "DataFrame"))
+    return os.fspath(source)
 
 
 def read_rows(
@@ -181,7 +183,7 @@ def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, lis
     if not any(line.strip() for line in lines):
         raise InputError(f"{path} is empty.")
     if "\0" in lines[0]:
-        raise InputError(f"{path} is not UTF-8 text. Save it in the UTF-8 encoding.")
+        raise InputError(f"{path} {NOT_UTF8}")
     readings = [
         (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for (number, line), separator in product(enumerate(lines), _SEPARATORS)

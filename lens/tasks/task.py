@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from ...models.decoder import Decoder
-from ...models.errors import InputError, check_range, excerpt
+from ...models.errors import InputError, check_pairing, check_range, excerpt
 from ..inputs.corpus import CorpusReader
 from ..inputs.prompts import check_fits
 from ..inputs.public import PUBLIC_TASKS
@@ -88,6 +88,7 @@ def read_task(
 ) -> Task:
     name, span = source_name(task), span_column(positions)
     is_built_in = isinstance(task, str) and task in GENERATORS
+    check_pairing("A column's name", columns != Columns(), "a task from a file", not is_built_in)
     if is_built_in:
         n_rows = DEFAULT_ROWS if rows is None else rows
         check_range("The number of rows", n_rows, 1, MAX_ROWS)
@@ -226,6 +227,8 @@ def _encode(model: Decoder, row: Row, exact_answers: bool, bos: bool | None) -> 
         return ids, continuations
 
     ids, continuations = split(prompt)
+    if continuations[1:] == continuations[:1]:
+        raise InputError(f"In {row.place}, the answer and the foil are the same.")
     branches = [Branch(*pair) for pair in zip(continuations, (1.0, -1.0), strict=False)]
     if not corrupted:
         return Example(ids, branches)

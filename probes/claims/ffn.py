@@ -25,7 +25,7 @@ from .claim import Outcome, Study, bars, by_layer, claim, not_applicable
 
 @claim(
     "FFN layers are key-value memories.",
-    experiment="`layerscope memory`: each neuron's top triggers, against the tokens that its value "
+    experiment="Each neuron's top triggers, against the tokens that its value "
     "promotes. The strong form, that each neuron is one pattern, is judged apart.",
     criterion="Triggers share a token or topic 5 points more often than chance, and in the upper "
     "third of layers values predict the next token 0.5 points more often than chance.",

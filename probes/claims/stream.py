@@ -32,7 +32,7 @@ _ANALOGIES = (
 
 @claim(
     "Roles rise with depth: part of speech, coreference, sentiment, then what the writer means.",
-    experiment="`layerscope roles`: the layer at which each task emerges, with sarcasm standing "
+    experiment="The layer at which each task emerges, with sarcasm standing "
     "for what the writer means.",
     criterion="Each task emerges later than the one before, with intervals that do not meet. One "
     "that emerges nowhere leaves its steps inconclusive.",

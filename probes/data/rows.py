@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+import pandas as pd
+
 from ...lens.inputs.tables import MissingColumn, Row, Table, read_rows, source_name
 from ...lens.tasks.answers import occurrences
 from ...models.errors import InputError, excerpt
@@ -29,6 +31,8 @@ def read_table(
     others = [name for names in offsets for name in names] + ([group] if group else [])
     if not (text or label or others):
         text, label = _default_columns(source)
+    elif label and label.isdecimal() and not isinstance(source, pd.DataFrame):
+        _refuse_header(source, label)
     text, label = text or "text", label or "label"
     for row in read_rows(source, [text, label, *others]):
         for column in (text, label, *others):
@@ -63,6 +67,16 @@ def _default_columns(source: Table) -> tuple[str, str]:
         )
         return text, label
     return "text", "label"
+
+
+def _refuse_header(source: Table, label: str) -> None:
+    rows = list(islice(read_rows(source, [label]), _ROWS_LOOKED_AT))
+    first, *others = [row.cells[label].strip() for row in rows] or [""]
+    if first not in others and any(map(str.isalpha, first)) and len({*others}) < len(others) / 4:
+        raise InputError(
+            f"{rows[0].place}, looks like a header, since no other row has the label "
+            f"{excerpt(first)}. Give columns by name where a file has a header."
+        )
 
 
 def _span(row: Row, text: str, columns: list[str]) -> Span:

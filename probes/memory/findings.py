@@ -110,8 +110,8 @@ def findings(table: pd.DataFrame) -> list[Finding]:
             "What a dominant sub-update adds to a saturating token's logit, less "
             "what it takes from an eliminated one's",
             promotion,
-            0.0,
-            ".3f",
+            0.1,
+            ".2f",
         ),
         beats_null(
             CAUSAL,

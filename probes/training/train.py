@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -22,7 +23,7 @@ from ...models.checkpoints.loading import load, pick_device
 from ...models.checkpoints.saving import checkpoint_files
 from ...models.config import Config
 from ...models.decoder import INITIAL_STD, Decoder
-from ...models.errors import InputError, check_choice
+from ...models.errors import InputError, check_choice, check_pairing
 from ...models.training import Schedule, Trainer, evaluate
 from .lessons import SYNTHETIC, Lessons, corpus_lessons
 
@@ -60,6 +61,10 @@ def train(
     check_choice("dtype for training", dtype, ("float32", "bfloat16"))
     settings = asdict(config) if isinstance(config, Config) else dict(config or {})
     architecture, folder = Config.from_json(SMALL | settings), Path(to).expanduser()
+    if architecture.width % architecture.n_heads and not settings.get("head_width"):
+        raise InputError(
+            f"A width of {architecture.width} does not divide among {architecture.n_heads} heads."
+        )
     schedule = Schedule(steps, 1 if batch_size is None else batch_size, learning_rate, seed=seed)
     if folder.exists() and not (folder / _STATE_FILE).exists() and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} already holds other files. Choose a new folder with `--to`.")
@@ -68,6 +73,7 @@ def train(
         names = [name]
         lessons = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
     else:
+        check_pairing("`size`", size, "a synthetic task", False)
         reader = CorpusReader(data, documents, text, max_tokens)
         lessons = corpus_lessons(reader, architecture.vocab_size, architecture.context)
         names = reader.names
@@ -76,7 +82,7 @@ def train(
     model = new_model(architecture, lessons, seed).to(pick_device(device))
     trainer = Trainer(model, schedule, is_mixed=dtype == "bfloat16")
     digest = hashlib.sha256(lessons.train.ids.contiguous().numpy().data).hexdigest()
-    job = json.dumps([digest, asdict(model.config), asdict(schedule), dtype])
+    job = json.dumps({"data": digest, **asdict(model.config), **asdict(schedule), "dtype": dtype})
     history = _run(trainer, lessons, folder, job)
 
     table = pd.DataFrame(history, columns=["step", "train_loss", "validation_loss", "accuracy"])
@@ -90,6 +96,8 @@ def train(
         digest,
         options | {"corpus": names, "documents": documents, "text": text},
     )
+    if history and history[-1][2] > 2 * math.log(model.config.vocab_size):
+        log.warning("The model is far worse than guessing. Train again with a lower learning rate.")
     log.info("The model is in %s. Study it with --model %s", folder, folder)
     return finish(table, manifest | {"dtype": dtype}, trained, workspace)
 
@@ -155,9 +163,13 @@ def _resume(trainer: Trainer, folder: Path, job: str) -> list[list[float]]:
         if metadata["job"] != job:
             if not is_started:
                 return []
+            earlier = json.loads(metadata["job"])
+            changed = [
+                name for name, value in json.loads(job).items() if earlier.get(name) != value
+            ]
             raise InputError(
-                f"{folder} holds a model that was trained on other data or with other settings. "
-                "Choose a new folder with `--to`."
+                f"{folder} holds a model that was trained with other settings: "
+                f"{', '.join(changed)}. Choose a new folder with `--to`."
             )
         trainer.restore(safetensors.torch.load(path.read_bytes()))
     except SafetensorError as error:

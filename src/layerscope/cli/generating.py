@@ -1,5 +1,6 @@
 """The `generate` command, and the spelling of edits on a command line."""
 
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -11,9 +12,10 @@ from typer import Argument, Option
 import layerscope as ls
 
 from ..lens.showing.display import visible
-from ..models.errors import InputError, excerpt
+from ..models.errors import InputError, check_pairing, excerpt
 from . import options as o
 
+log = logging.getLogger(__name__)
 app = typer.Typer()
 
 
@@ -57,6 +59,10 @@ def generate(
     from .output import Output
 
     output = Output(workspace, out, json)
+    check_pairing("`--probe` or `--layer`", probe or layer, "`--steer`", steer)
+    check_pairing(
+        "`--positions`", positions != "all", "an edit", zero or fixed or scale or add or steer
+    )
     edits = [ls.zero(target, positions=positions) for target in zero or ()]
     for make, specs in ((ls.replace, fixed), (ls.scale, scale), (ls.add, add)):
         edits += [_parse_edit(make, spec, positions) for spec in specs or ()]
@@ -66,6 +72,7 @@ def generate(
         label, _, strength = spec.rpartition("=")
         if not re.fullmatch(r"[-+]?\d*\.?\d+", strength):
             raise InputError(f"{excerpt(spec)} should be LABEL=NUMBER.")
+        log.info("Steering with %s at %s", opened.result.name, opened.place)
         edits.append(opened.steer(label or "value", float(strength), positions))
     streams, waiting = len(prompts) == 1 and not json, prompts[:1]
 

@@ -44,7 +44,7 @@ Seed = Annotated[int, Option(help="For every random choice.")]
 Layers = Annotated[str | None, Option(help="Such as 8-11 or 0,3.", show_default="all")]
 TextColumn = Annotated[str, Option(help="A table's column of text.")]
 Documents = Annotated[
-    str, Option(help="A text file's documents are its paragraphs, its lines, or whole files.")
+    str, Option(help="A text file's documents: paragraphs, unwrapped (paragraphs), lines or files.")
 ]
 MaxTokens = Annotated[
     int | None, Option(help="Read only this much of the corpus.", show_default="all")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import shutil
 import sys
 import textwrap
@@ -18,6 +19,7 @@ from rich.text import Text
 from ..lens.results.export import as_json, check_destination, write_table
 from ..lens.results.workspace import Model, Workspace
 from ..lens.showing.display import quoted, visible
+from ..models.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,12 @@ class Output:
     def __post_init__(self) -> None:
         if self.out:
             check_destination(self.out)
+            named = [word.rpartition("=")[2] if word[:2] == "--" else word for word in sys.argv[1:]]
+            if (
+                self.out.exists()
+                and [*map(os.path.realpath, named)].count(os.path.realpath(self.out)) > 1
+            ):
+                raise InputError(f"--out would overwrite {self.out}, which this command reads.")
         Workspace(self.workspace).check_writable()
 
     def deliver(
@@ -135,6 +143,7 @@ def print_histogram(histogram: pd.DataFrame) -> None:
     pools = filled["low"].mask(filled["low"].between(-near, 0, "left"), -near)
     pools = pools.mask(pools.between(0, near, "left"), 0)
     bins = filled.groupby(pools).agg({"low": "min", "high": "max", "share": "sum"})
+    print("Share of tokens, with bars on a log scale:")
     for low, high, share in bins.itertuples(index=False):
         bar = "#" * max(1, round(6 * (5 + math.log10(share))))
         print(f"{low:>9.3g} to {high:<9.3g}{share:>8.2%} {bar}")

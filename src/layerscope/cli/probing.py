@@ -44,7 +44,7 @@ def probe(
         str | None,
         _option(_PROBE, "resid_post, attn_out, mlp_out, neurons or heads.", "resid_post"),
     ] = None,
-    k: Annotated[int, _option(_PROBE, "Neurons in a sparse probe.")] = 16,
+    k: Annotated[int | None, _option(_PROBE, "Neurons in a sparse probe.", "16")] = None,
     control: Annotated[bool, _option(_PROBE, "Fit a control task for word labels.")] = True,
     untrained: Annotated[bool, _option(_PROBE, "Also probe random weights.")] = False,
     layers: o.Layers = None,

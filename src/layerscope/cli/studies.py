@@ -10,6 +10,7 @@ from typer import Argument, Option
 import layerscope as ls
 
 from ..lens.defaults import TEST_TOKENS
+from ..models.errors import check_pairing
 from . import options as o
 
 app = typer.Typer()
@@ -59,6 +60,14 @@ def memory(
     from .output import Output, print_findings
 
     output = Output(workspace, out, json)
+    is_study = corpus or test or index or max_tokens or (test_tokens, keys) != (TEST_TOKENS, 16)
+    check_pairing("A corpus, or an option of the study,", is_study, "no `--prompt`", prompt is None)
+    check_pairing(
+        "`--position`, `--top` or `--zero`",
+        zero or (position, top) != (-1, 10),
+        "`--prompt`",
+        prompt,
+    )
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
     loaded = loaded.untrained(seed) if untrained else loaded
     if prompt is not None:
