@@ -19,6 +19,7 @@ from .edits import Edit, Editor
 from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 
 MAX_RUN_GB = 16
+_MOSTLY_REAL = 0.8  # in a batch with more padding, the products skip it
 _LOGIT_ROWS = 512  # the loss unembeds this many tokens at a time
 SiteSpecs = SiteSpec | Iterable[SiteSpec]
 
@@ -79,6 +80,8 @@ class Run(Records):
         watched = wanted | editor.by_site.keys()
         lengths = [len(prompt) for prompt in prompts]
         self._call = model.plain_call(lengths, hook, watched)
+        if sum(lengths) < _MOSTLY_REAL * mask.numel():
+            self._call.real = mask.flatten().nonzero()[:, 0]
         self._stop = 1 + max(site.layer for site in watched) if sites else model.config.n_layers
         self._weights = model.weight_versions()
         with torch.set_grad_enabled(grad):
@@ -94,7 +97,7 @@ class Run(Records):
     def logits(self) -> Float[Tensor, "batch position vocab"]:
         check_size("logits", self.ids.numel() * self.model.config.vocab_size, self.model)
         with torch.set_grad_enabled(self._grad):
-            return self.model.unembed(self._finish())
+            return self._call.each_token(self.model.unembed, self._finish())
 
     @cached_property
     def loss(self) -> Float[Tensor, ""]:

@@ -43,7 +43,8 @@ class Attention(nn.Module):
     ) -> Float[Tensor, "_batch query width"]:
         """Attend from the last `n_queries` positions."""
         config, layer = self.config, self.layer
-        q, k, v = self.qkv(inputs).unflatten(-1, (-1, config.head_width)).split(self.head_counts, 2)
+        projected = call.each_token(self.qkv, inputs)
+        q, k, v = projected.unflatten(-1, (-1, config.head_width)).split(self.head_counts, 2)
         q, k = self.q_norm(q), self.k_norm(k)
         if config.positions == "rotary":
             table = call.rotation(config.rotary_in(layer), config.head_width)
@@ -60,8 +61,7 @@ class Attention(nn.Module):
         z = call.visit("z", layer, z)
 
         if not call.watches("head_out", layer):
-            output: Tensor = self.out(z.flatten(2))
-            return output
+            return call.each_token(self.out, z.flatten(2))
         by_head = einsum(z, self.output_weights, "b q head d, head d width -> b q head width")
         output = call.visit("head_out", layer, by_head).sum(dim=2)
         return output if self.out.bias is None else output + self.out.bias

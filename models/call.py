@@ -47,6 +47,8 @@ class Call:
     cache: Cache | None = None
     # The last layer computes only this many trailing positions, from its queries onwards.
     n_outputs: int | None = None
+    # Where much of a batch is padding: the flat indices of the real tokens.
+    real: Int[Tensor, "token"] | None = None
     _masks: dict[int | None, Tensor] = field(default_factory=dict, init=False)
     _rotations: dict[Rotary, Tensor] = field(default_factory=dict, init=False)
 
@@ -57,6 +59,14 @@ class Call:
         if self.hook is None or not self.watches(name, layer):
             return tensor
         return self.hook(Site(name, layer), tensor)
+
+    def each_token(self, function: Callable[[Tensor], Tensor], inputs: Activations) -> Activations:
+        """Apply a map of single tokens to the real ones, and leave zeros at padding."""
+        if self.real is None:
+            return function(inputs)
+        outputs = function(inputs.flatten(0, 1).index_select(0, self.real))
+        padded = outputs.new_zeros(inputs.shape[0] * inputs.shape[1], outputs.shape[1])
+        return padded.index_copy_(0, self.real, outputs).unflatten(0, inputs.shape[:2])
 
     def is_plainly_causal(self, window: int | None) -> bool:
         return self.visible is None and (window is None or window >= self.positions.shape[1])

@@ -1,6 +1,7 @@
 """Feed-forward layers, dense or a mixture of experts. A neuron is one input of `down`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -42,11 +43,11 @@ class FFN(nn.Module):
             return call.visit(name, self.layer, tensor)
 
         if self.config.gated or call.watches("neuron_pre", self.layer):
-            neurons = _neurons(self.config, self.up(inputs), visit)
+            neurons = _neurons(self.config, call.each_token(self.up, inputs), visit)
         else:
-            neurons = visit("neurons", self.up(inputs, self.config.activation))
-        output: Tensor = self.down(neurons)
-        return output
+            activated = partial(self.up, activation=self.config.activation)
+            neurons = visit("neurons", call.each_token(activated, inputs))
+        return call.each_token(self.down, neurons)
 
 
 class MixtureOfExperts(nn.Module):

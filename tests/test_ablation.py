@@ -101,7 +101,7 @@ def test_the_mean_comes_from_a_stated_reference(tiny):
     Path("reference.txt").write_text("\n\n".join(TEXTS))
     table = ls.ablate(tiny, "L1MLP", TASK, mode="mean", reference="reference.txt")
     close(table["per_prompt"][0], scores(tiny, lambda _: ls.mean("L1MLP", TEXTS)) - scores(tiny))
-    assert table.attrs["options"]["reference"] == "reference.txt"
+    assert table.attrs["options"]["reference"] == ["reference.txt"]
     with pytest.raises(ls.InputError, match="larger reference"):
         ls.ablate(tiny, "L1MLP", pd.DataFrame({"prompt": ["a", "a"], "answer": "b"}), mode="mean")
 

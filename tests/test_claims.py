@@ -46,7 +46,7 @@ def test_gpt2_bears_out_the_published_values(gpt2, number):
 
 def test_random_weights_have_no_memories_facts_or_rising_roles(tiny, monkeypatch):
     """With enough neurons to rule out an agreement of half a point."""
-    model = ls.Decoder(replace(tiny.config, n_layers=2, ffn_width=3000), tiny.tokenizer)
+    model = ls.Decoder(replace(tiny.config, n_layers=2, windows=(), ffn_width=3000), tiny.tokenizer)
     ls.index(model, SAMPLES / "sentiment.csv", max_tokens=3000, top_k=5)
     monkeypatch.setattr(
         "layerscope.probes.claims.claim.memory", partial(ls.memory, test_tokens=300, keys=2)

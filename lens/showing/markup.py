@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import SupportsFloat
 
 from ...models.errors import InputError
 from .display import NEGATIVE, POSITIVE, visible
@@ -61,7 +62,9 @@ class TokenView:
         return f"<style>{TOKEN_STYLE}</style><div>{self.html}</div>"
 
 
-def shade(tokens: Sequence[str], values: Iterable[float], scale: float | None = None) -> TokenView:
+def shade(
+    tokens: Sequence[str], values: Iterable[SupportsFloat], scale: float | None = None
+) -> TokenView:
     """Tokens shaded by values, as a notebook shows them. `scale` is the value of full colour."""
     numbers = [float(value) for value in values]
     if len(numbers) != len(tokens):
