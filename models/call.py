@@ -66,7 +66,7 @@ class Call:
             return function(inputs)
         outputs = function(inputs.flatten(0, 1).index_select(0, self.real))
         padded = outputs.new_zeros(inputs.shape[0] * inputs.shape[1], outputs.shape[1])
-        return padded.index_copy_(0, self.real, outputs).unflatten(0, inputs.shape[:2])
+        return padded.index_copy_(0, self.real, outputs).view(*inputs.shape[:2], -1)
 
     def is_plainly_causal(self, window: int | None) -> bool:
         return self.visible is None and (window is None or window >= self.positions.shape[1])
