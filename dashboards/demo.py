@@ -40,7 +40,7 @@ def demo(
             "Ablating every head on the IOI task",
             "ablate",
             "ioi",
-            partial(ablate, model, "heads", rows=12),
+            partial(ablate, model, "heads", rows=8),
         ),
     ]
     for number, (title, kind, data, experiment) in enumerate(steps, 1):
