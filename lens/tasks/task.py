@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 DEFAULT_ROWS = 32  # of a built-in task
 PUBLIC_ROWS = 100
 MAX_ROWS = 100_000
-_PROMPTS_KEPT = 1000
+_PROMPTS_KEPT, _FRUITLESS_DRAWS = 1000, 1000
 _Item = TypeVar("_Item")
 
 
@@ -177,11 +177,15 @@ def _at_most(items: Iterable[_Item], rows: int | None, what: str) -> list[_Item]
 def _generate(model: Decoder, name: str, n_rows: int, seed: int) -> list[Row]:
     """Distinct prompts, each as long as its corrupted form under this model's tokenizer."""
     distinct: dict[str, dict[str, str]] = {}
-    for cells in islice(GENERATORS[name](Random(seed)), 50 * n_rows):
-        clean, corrupted = model.tokenizer.encode([cells["prompt"], cells["corrupted"]])
-        if len(clean) == len(corrupted):
-            distinct.setdefault(cells["prompt"], cells)
-        if len(distinct) == n_rows:
+    seen: set[tuple[str, str]] = set()
+    n_fruitless = 0
+    for cells in GENERATORS[name](Random(seed)):
+        pair, n_fruitless = (cells["prompt"], cells["corrupted"]), n_fruitless + 1
+        if pair not in seen and cells["prompt"] not in distinct:
+            seen.add(pair)
+            if len({*map(len, model.tokenizer.encode(pair))}) == 1:
+                distinct[cells["prompt"]], n_fruitless = cells, 0
+        if len(distinct) == n_rows or n_fruitless == _FRUITLESS_DRAWS:
             break
     return [Row(f"{name}, row {n}", cells) for n, cells in enumerate(distinct.values(), 1)]
 

@@ -43,7 +43,7 @@ def _blimp() -> Iterator[Passage]:
 
 def _relations() -> Iterator[Passage]:
     """A player's sport, read at the end of the name."""
-    facts = PUBLIC_TASKS["relations"]().query("relation == 'person plays pro sport'")
+    facts = PUBLIC_TASKS["relations"]().query("relation == 'plays pro sport'")
     return read_table(facts, "subject", "answer", ["subject"])
 
 

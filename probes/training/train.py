@@ -16,11 +16,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...lens.inputs.corpus import Corpus, CorpusReader
-from ...lens.results.export import write_whole
+from ...lens.results.export import replacing, write_whole
 from ...lens.results.workspace import Location, describe, finish
 from ...lens.showing.progress import progress
 from ...models.checkpoints.loading import load, pick_device
-from ...models.checkpoints.saving import checkpoint_files
+from ...models.checkpoints.saving import checkpoint_writers
 from ...models.config import Config
 from ...models.decoder import INITIAL_STD, Decoder
 from ...models.errors import InputError, check_choice, check_pairing
@@ -125,11 +125,13 @@ def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[lis
         """The state comes first: it marks the folder as ours, and the rest follows from it."""
         folder.mkdir(parents=True, exist_ok=True)
         metadata = {"job": job, "history": json.dumps(history)}
-        files = {_STATE_FILE: safetensors.torch.save(trainer.state(), metadata)}
+        with replacing(folder / _STATE_FILE) as draft:
+            safetensors.torch.save_file(trainer.state(), draft, metadata)
         if lessons.task is not None:
-            files["task.csv"] = lessons.task.to_csv(index=False).encode()
-        for name, content in (files | checkpoint_files(trainer.model)).items():
-            write_whole(folder / name, content)
+            write_whole(folder / "task.csv", lessons.task.to_csv(index=False).encode())
+        for name, write in checkpoint_writers(trainer.model).items():
+            with replacing(folder / name) as draft:
+                write(draft)
         return time.monotonic()
 
     saved, losses = save(), []
@@ -171,7 +173,7 @@ def _resume(trainer: Trainer, folder: Path, job: str) -> list[list[float]]:
                 f"{folder} holds a model that was trained with other settings: "
                 f"{', '.join(changed)}. Choose a new folder with `--to`."
             )
-        trainer.restore(safetensors.torch.load(path.read_bytes()))
+        trainer.restore(safetensors.torch.load_file(path, backend="pread"))
     except SafetensorError as error:
         raise InputError(f"{path} is damaged, so training cannot resume: {error}") from error
     log.info("Resuming at step %d", trainer.n_steps)
