@@ -82,15 +82,16 @@ def ablate(
     chosen = find_components(model.config, names, layers)
     columns = Columns(prompt=prompt, answer=answer, foil=foil, corrupted=corrupted)
     context = min(DEFAULT_CONTEXT, model.config.context) if context is None else context
+    corpus_names = None
     if task is not None:
         scored = read_task(
             model, task, columns, positions, rows, exact_answers=exact_answers, bos=bos, seed=seed
         )
     else:
         assert corpus is not None
-        scored = corpus_task(
-            model, CorpusReader(corpus, documents, text), positions, rows, context=context, bos=bos
-        )
+        reader = CorpusReader(corpus, documents, text)
+        scored = corpus_task(model, reader, positions, rows, context=context, bos=bos)
+        corpus_names = reader.names
 
     spare = scored.spare if top and not callable(metric) else []
     examples = _prepared(scored, spare, mode, donor, seed)
@@ -128,7 +129,7 @@ def ablate(
         **{"top": top, "together": together, "metric": metric_name, "reference": reference_names},
         **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
         **{"context": context if reads_text else None, "documents": documents, "text": text},
-        **{"corpus": None if corpus is None else CorpusReader(corpus).names},
+        **{"corpus": corpus_names},
         **{"bos": bos, "seed": seed, **asdict(columns)},
     }
     manifest = describe("ablate", model, scored.name, scored.content(), options)

@@ -1,6 +1,5 @@
 """Held-out text: choosing it, and one pass over it that feeds every test that needs one."""
 
-import logging
 from itertools import pairwise
 
 import numpy as np
@@ -20,8 +19,6 @@ from .causal import CausalTest
 from .composition import Composition
 from .measures import Measures
 from .middle import MiddleRange
-
-log = logging.getLogger(__name__)
 
 _FEWEST_WINDOWS = 5
 _ONE_PREFIX_IN = 8  # a prefix costs three projections to the vocabulary in every layer
