@@ -1,6 +1,7 @@
 """Passing many sequences through the model, in batches that fit a memory budget."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -54,16 +55,26 @@ def batches(model: Decoder, sequences: Sequences, batch_size: int | None = None)
         yield Batch(rows, *pad([sequences[row] for row in rows], model.device))
 
 
+class _AllSeen(Exception):
+    """Ends a pass in the middle of a layer."""
+
+
 @torch.no_grad()
 def watch(
     model: Decoder, batch: Batch, sites: Collection[Site], read: Callable[[Site, Activations], None]
 ) -> None:
-    """Show each site's tensor to `read`, and run no layer past the last of them."""
+    """Show each site's tensor to `read`, and compute nothing past the last of them."""
+    unseen = set(sites)
 
     def hook(site: Site, tensor: Activations) -> Activations:
         read(site, tensor)
+        unseen.remove(site)
+        # A tensor that is not finite goes on, for the model to name the layer that caused it.
+        if not unseen and tensor.sum(dtype=torch.float32).isfinite():
+            raise _AllSeen
         return tensor
 
     lengths: Sequence[int] = batch.mask.sum(dim=1).tolist()
     call = model.plain_call(lengths, hook, set(sites))
-    model.run_layers(model.embed(batch.ids, call), call, stop=1 + max(s.layer for s in sites))
+    with suppress(_AllSeen):
+        model.run_layers(model.embed(batch.ids, call), call, stop=1 + max(s.layer for s in sites))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -62,12 +63,17 @@ class StoredWeights:
             if names:
                 more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
                 raise InputError(f"{model.name} {problem} {min(names)}{more}.")
-        # Largest first: its stored copy then shares memory with the fewest other weights.
-        for name, empty in sorted(model.named_parameters(), key=lambda item: -item[1].numel()):
+
+        def place(name: str, empty: Float[Tensor, "..."]) -> None:
             weight = self._assemble(name, sources[name], empty, model.config.n_heads)
             weight = weight.to(device, dtype).contiguous()
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
+
+        # Largest first: its stored copy then shares memory with the fewest other weights.
+        ordered = sorted(model.named_parameters(), key=lambda item: -item[1].numel())
+        with ThreadPoolExecutor(2) as pool:  # one reads while the other converts
+            list(pool.map(place, *zip(*ordered, strict=True)))
 
     def _sources(self, parameter: str) -> Iterator[str]:
         if not self.family.names or parameter == "untied_unembedding":
