@@ -21,6 +21,9 @@ _FIRST_TRIED = _STRENGTHS.index(0.01)
 # problems cost little, so they go on for longer.
 _TOLERANCE_PER_ITEM, _TOLERANCES = 2e-9, (1e-7, 5e-5)
 _SEARCH_TOLERANCE = 1e-2
+# The doubt lies with a few items, so most directions curve much less than its mean suggests.
+_USUAL_CURVATURE = 0.1
+_BLOCK, _FEW_LABELS = 256, 32
 _STEPS_JUDGED, _STEPS_REMEMBERED, _MAX_STEPS = 4, 20, 2000
 
 
@@ -85,10 +88,12 @@ class LogisticFitter:
         recent = deque([objective], _STEPS_JUDGED + 1)
         for _ in range(_MAX_STEPS):
             errors = probabilities.scatter_add(0, labels, -torch.ones_like(logits[:1]))
-            slopes = [linear(errors @ features, self._basis.axes), errors.sum(dim=1, keepdim=True)]
+            along_axes = linear(_summed_over_items(errors, features), self._basis.axes)
+            slopes = [along_axes, errors.sum(dim=1, keepdim=True)]
             gradient = torch.cat(slopes, dim=1) / n_items + penalty * weights
             doubt = (probabilities * (1 - probabilities)).mean(dim=1, keepdim=True).clamp(min=1e-6)
-            direction = memory.direction(weights, gradient, doubt * self._variances + penalty)
+            guess = _USUAL_CURVATURE * doubt * self._variances + penalty
+            direction = memory.direction(weights, gradient, guess)
 
             # Newton's step along the direction, halved until it gains.
             change = self._logits(direction, items)
@@ -109,6 +114,18 @@ class LogisticFitter:
             if len(recent) > _STEPS_JUDGED and recent[0] - objective < tolerance * objective:
                 break
         return weights
+
+
+def _summed_over_items(
+    errors: Logits, features: Float[Tensor, "item feature"]
+) -> Float[Tensor, "label feature"]:
+    """`errors @ features`. With few labels, blocks of items that fit the cache are twice as
+    fast."""
+    n_blocks = len(features) // _BLOCK if len(errors) <= _FEW_LABELS else 0
+    end = n_blocks * _BLOCK
+    blocks = errors[:, :end].unflatten(1, (n_blocks, _BLOCK)).transpose(0, 1)
+    by_block: Tensor = blocks @ features[:end].unflatten(0, (n_blocks, _BLOCK))
+    return by_block.sum(dim=0).addmm_(errors[:, end:], features[end:])
 
 
 class _Memory:
