@@ -22,7 +22,7 @@ _TOP_K = 20
 def _ours(model: ls.Decoder, tokens: CorpusTokens, scratch: Path) -> Scan:
     checkpoint = scratch / "saved"
     checkpoint.unlink(missing_ok=True)
-    scan = Scan(model, tokens, list(range(model.config.n_layers)), _TOP_K, 0, checkpoint, scratch)
+    scan = Scan(model, tokens, list(range(model.config.n_layers)), _TOP_K, 0, checkpoint)
     scan.read(tokens.share(0, 1), None)
     return scan
 

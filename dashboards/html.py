@@ -115,7 +115,6 @@ def grid(
     columns: Sequence[object],
     cells: Mapping[tuple[int, int], Cell],
     scale: float | None = None,
-    corner: str = "",
     upright: bool = False,
 ) -> Html:
     """A heat map. Cells are keyed by the numbers of their row and column."""
@@ -138,7 +137,7 @@ def grid(
     )
     return Html(
         f'<div class="ls-scroll"><table class="ls-grid{" ls-upright" * upright}"><thead><tr>'
-        f"<th>{safe(corner)}</th>{head}</tr></thead>{body}</table></div>"
+        f"<th></th>{head}</tr></thead>{body}</table></div>"
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..models.config import Config
 from ..models.errors import InputError, excerpt
@@ -82,6 +82,14 @@ def find_component(config: Config, text: str) -> Component:
     for number, (noun, count) in zip(component.unit, counts.items(), strict=True):
         if number >= count:
             raise InputError(f"{component} is out of range: a layer has {noun}s 0-{count - 1}.")
+    return component
+
+
+def find_unit(config: Config, text: str, noun: Literal["head", "neuron"]) -> Component:
+    component = find_component(config, text)
+    if not component.kind.endswith(noun):
+        example = "L9H9" if noun == "head" else "L8N2049"
+        raise InputError(f"{component} is not a {noun}. A {noun} is written like {example}.")
     return component
 
 

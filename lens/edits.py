@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from jaxtyping import Bool, Int
@@ -39,6 +40,7 @@ class Edit:
     change: Change | Mean
     positions: Positions = "all"
     site: str | None = None
+    flag: tuple[str, str] | None = None  # a command's option for it, and what follows the target
 
     def __repr__(self) -> str:
         site = f" at {self.site}" if self.site else ""
@@ -78,7 +80,7 @@ def edit(
 
 def zero(target: SiteSpec, *, positions: Positions = "all", site: str | None = None) -> Edit:
     """Set the target to zero."""
-    return Edit("zero", target, torch.zeros_like, positions, site)
+    return Edit("zero", target, torch.zeros_like, positions, site, ("zero", ""))
 
 
 def mean(
@@ -105,6 +107,7 @@ def replace(
         lambda values: _fitted(value, values),
         positions,
         site,
+        _flag("set", value),
     )
 
 
@@ -118,6 +121,7 @@ def scale(
         lambda values: values * _fitted(factor, values),
         positions,
         site,
+        _flag("scale", factor),
     )
 
 
@@ -131,7 +135,19 @@ def add(
         lambda values: values + _fitted(vector, values),
         positions,
         site,
+        _flag("add", vector),
     )
+
+
+def _flag(option: str, value: Value) -> tuple[str, str] | None:
+    return (option, f"={value}") if isinstance(value, Real) else None
+
+
+def listed_edits(edits: Edit | Iterable[Edit] | None) -> list[Edit]:
+    listed = [edits] if isinstance(edits, Edit) else list(edits or ())
+    if not all(isinstance(each, Edit) for each in listed):
+        raise InputError("Edits are made with ls.zero, mean, replace, scale, add or edit.")
+    return listed
 
 
 def _brief(value: Value) -> str:
@@ -163,9 +179,7 @@ class Editor:
         lengths = [len(prompt) for prompt in prompts]
         self._lengths = torch.tensor(lengths, device=model.device)[:, None]
         self.by_site: dict[Site, list[tuple[Edit, tuple[int, ...], Change]]] = defaultdict(list)
-        edits = [edits] if isinstance(edits, Edit) else list(edits)
-        if not all(isinstance(each, Edit) for each in edits):
-            raise InputError("Edits are made with ls.zero, mean, replace, scale, add or edit.")
+        edits = listed_edits(edits)
         placed = [(each, *place) for each in edits for place in each.places(model.config)]
         for each in edits:
             check_positions(each.positions, lengths, n_more)
@@ -218,16 +232,12 @@ def edit_options(
     edits: Edit | Iterable[Edit] | None, flags: Collection[str] = ("zero",)
 ) -> dict[str, list[str]]:
     """For a manifest: the edits as a command's `flags` spell them, and any others as `edits`."""
-    verbs, options = (
-        {"zero": "zero", "replace by": "set", "scale by": "scale", "add": "add"},
-        defaultdict(list),
-    )
-    for each in [edits] if isinstance(edits, Edit) else edits or ():
-        verb, _, number = each.name.rpartition(" ")
-        flag = verbs.get(verb or number, "")
+    options = defaultdict(list)
+    for each in listed_edits(edits):
+        flag, suffix = each.flag or ("", "")
         is_everywhere = isinstance(each.positions, str) and each.positions == "all"
         if flag in flags and is_everywhere and isinstance(each.target, str) and not each.site:
-            options[flag].append(f"{each.target}={number}" if verb else each.target)
+            options[flag].append(each.target + suffix)
         else:
             options["edits"].append(repr(each))
     return dict(options)

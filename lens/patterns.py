@@ -3,13 +3,15 @@
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
+from ..models.call import Call
 from ..models.decoder import Decoder
-from ..models.errors import InputError
-from .components import components_of, find_component
-from .edits import Edit, edit_options
+from .components import components_of, find_unit
+from .edits import Edit, edit_options, listed_edits
 from .inputs.prompts import Prompts
-from .recording import run
+from .recording import Run, run
 from .results.workspace import Location, describe, finish
 
 
@@ -27,17 +29,21 @@ def attention(
     config = model.config
     heads = components_of(config, ["head"], range(config.n_layers))
     if head is not None:
-        heads = [find_component(config, head)]
-        if heads[0].kind != "head":
-            raise InputError(f"{heads[0]} is not a head. Heads are written like L9H9.")
-    layers = {each.layer for each in heads}
-    result = run(model, prompt, record="pattern", layers=layers, edits=edits or (), bos=bos)
+        heads = [find_unit(config, head, "head")]
+    edits, layers = listed_edits(edits), {each.layer for each in heads}
+    # A whole pattern grows with the square of the prompt, so only an edit of it calls for one.
+    edited = (site for each in edits for site, _ in each.places(config))
+    whole = {site.layer for site in edited if site.name in ("scores", "pattern")}
+    sites = [(name, n) for n in layers for name in (["pattern"] if n in whole else ["q", "k"])]
+    result = run(model, prompt, record=sites, edits=edits, bos=bos)
     only = result.only_position(-1 if position is None else position)
     ids = result.ids[0].tolist()
     queries = np.arange(len(ids)) if head is not None and position is None else np.array([only])
-    weights = torch.stack(
-        [result["pattern", n][0, unit[0], queries.tolist()] for n, _, unit in heads]
-    )
+    patterns = {
+        n: result["pattern", n][0, :, queries] if n in whole else _rows(result, n, queries.tolist())
+        for n in layers
+    }
+    weights = torch.stack([patterns[layer][unit] for layer, _, unit in heads])
     which, row, key = np.indices(weights.shape).reshape(3, -1)
     labels = np.array(model.tokenizer.vocabulary.labels(ids), object)
     columns = {
@@ -58,3 +64,11 @@ def attention(
         **edit_options(edits),
     }
     return finish(table, describe("attention", model, "", ids, options), model, workspace)
+
+
+def _rows(result: Run, layer: int, queries: list[int]) -> Float[Tensor, "head query key"]:
+    """Some rows of a layer's pattern, from its recorded queries and keys."""
+    keys = torch.arange(result.ids.shape[1], device=result.ids.device)[None]
+    call = Call(keys[:, queries], regimes=0 * keys[:, :1], key_positions=keys)
+    q, k = result["q", layer][:, queries], result["k", layer]
+    return result.model.blocks[layer].attention.pattern(q, [k], call)[0]

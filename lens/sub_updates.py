@@ -14,7 +14,7 @@ from .edits import Edit, edit_options
 from .inputs.prompts import Prompts
 from .recording import run
 from .results.workspace import Location, describe, finish
-from .weights import largest
+from .weights import largest, layer_values, value_norms
 
 N_DOMINANT = 10
 _TOKENS_SHOWN = 3
@@ -33,15 +33,6 @@ def coefficients(
     weights, chosen = ffn.route(router)
     by_expert = torch.zeros_like(router).scatter(1, chosen, weights)
     return neurons * by_expert.repeat_interleave(neurons.shape[1] // router.shape[1], dim=1)
-
-
-def layer_values(model: Decoder, layer: int) -> Float[Tensor, "neuron width"]:
-    return model.blocks[layer].ffn.values.detach().flatten(0, -2)
-
-
-def value_norms(values: Float[Tensor, "neuron width"]) -> Float[Tensor, "neuron"]:
-    """`norm` is many times slower along the axis that does not lie side by side in memory."""
-    return values.float().square().sum(dim=1).sqrt()
 
 
 @torch.no_grad()
@@ -72,7 +63,7 @@ def sub_updates(
         router = result["router", layer][:, position] if config.experts_in(layer) else None
         neurons = result["neurons", layer][:, position].flatten(1)
         weights, values = coefficients(model, layer, neurons, router)[0], layer_values(model, layer)
-        sizes = weights.float().abs() * value_norms(values)
+        sizes = weights.float().abs() * value_norms(model, layer)
         chosen = sizes.topk(min(top, len(sizes))).indices
         updates.append(weights[chosen, None] * values[chosen])
         columns = {

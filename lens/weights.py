@@ -11,7 +11,7 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
 from ..models.ffn import FFN, MixtureOfExperts
 from ..models.layers import linear
-from .components import Component, find_component
+from .components import find_unit
 
 _GROUP = 32
 _LOGITS_AT_ONCE = 8_000_000  # under 32 MB, the allocator reuses memory and asks for no new pages
@@ -62,9 +62,18 @@ def project(
     return pd.DataFrame(columns).assign(projection=projection)
 
 
+def layer_values(model: Decoder, layer: int) -> Float[Tensor, "neuron width"]:
+    return model.blocks[layer].ffn.values.detach().flatten(0, -2)
+
+
+def value_norms(model: Decoder, layer: int) -> Float[Tensor, "neuron"]:
+    """`norm` is many times slower along the axis that does not lie side by side in memory."""
+    return layer_values(model, layer).float().square().sum(dim=1).sqrt()
+
+
 def value_logits(model: Decoder, layer: int) -> Iterator[tuple[slice, Float[Tensor, "_ vocab"]]]:
     """The raw projections of a layer's values, a slice of its neurons at a time."""
-    values = model.blocks[layer].ffn.values.flatten(0, -2)
+    values = layer_values(model, layer)
     step = max(128, _LOGITS_AT_ONCE // model.config.vocab_size)
     for rows in (slice(start, start + step) for start in range(0, len(values), step)):
         yield rows, linear(values[rows].contiguous(), model.unembedding)
@@ -89,21 +98,14 @@ def largest(
     return values, columns.gather(1, which)
 
 
-def _find(model: Decoder, name: str, noun: str) -> Component:
-    component = find_component(model.config, name)
-    if not component.kind.endswith(noun):
-        raise InputError(f"{component} is not a {noun}.")
-    return component
-
-
 def _find_neuron(model: Decoder, name: str) -> tuple[FFN, int]:
-    layer, _, unit = _find(model, name, "neuron")
+    layer, _, unit = find_unit(model.config, name, "neuron")
     ffn = model.blocks[layer].ffn
     return ffn.members[unit[0]] if isinstance(ffn, MixtureOfExperts) else ffn, unit[-1]
 
 
 def _head_weights(model: Decoder, name: str) -> list[Float[Tensor, "head_width width"]]:
-    layer, _, (head,) = _find(model, name, "head")
+    layer, _, (head,) = find_unit(model.config, name, "head")
     config, attention = model.config, model.blocks[layer].attention
     q, k, v = attention.qkv.weight.unflatten(0, (-1, config.head_width)).split(
         attention.head_counts

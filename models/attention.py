@@ -78,20 +78,29 @@ class Attention(nn.Module):
             enable_gqa=self.config.n_kv_heads != self.config.n_heads,
         ).transpose(1, 2)
 
-    def _attend_in_steps(self, q: Heads, blocks: list[KeysAndValues], call: Call) -> Heads:
-        by_kv_head = (self.config.n_kv_heads, -1)
-        grouped = (q * self.scale).unflatten(2, by_kv_head)
-        parts = [einsum(grouped, k, "b q kv g d, b key kv d -> b kv g q key") for k, _ in blocks]
-        scores = soft_cap(torch.cat(parts, dim=-1).flatten(1, 2), self.config.score_cap)
-        scores = call.visit("scores", self.layer, scores)
+    def pattern(
+        self, q: Heads, keys: list[Heads], call: Call
+    ) -> Float[Tensor, "batch head query key"]:
+        """Where the call's last positions attend, among consecutive blocks of keys."""
+        grouped = (q * self.scale).unflatten(2, (self.config.n_kv_heads, -1))
+        parts = [einsum(grouped, k, "b q kv g d, b key kv d -> b kv g q key") for k in keys]
+        scores = (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]).flatten(1, 2)
+        scores = soft_cap(scores, self.config.score_cap)
+        if call.watches("scores", self.layer):
+            scores = call.visit("scores", self.layer, scores).clone()
         # Real scores can fall below any finite stand-in for minus infinity.
         hidden = ~call.mask(self.window)[:, :, -q.shape[1] :]
-        pattern = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1, dtype=torch.float32)
+        pattern = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1, dtype=torch.float32)
         pattern = pattern.to(q.dtype)
         if call.watches("pattern", self.layer):
             # An edited pattern must not open a view of later tokens or of padding.
             pattern = call.visit("pattern", self.layer, pattern).masked_fill(hidden, 0)
-        shares = pattern.unflatten(1, by_kv_head).split([k.shape[1] for k, _ in blocks], dim=-1)
+        return pattern
+
+    def _attend_in_steps(self, q: Heads, blocks: list[KeysAndValues], call: Call) -> Heads:
+        pattern = self.pattern(q, [k for k, _ in blocks], call)
+        by_kv_head = pattern.unflatten(1, (self.config.n_kv_heads, -1))
+        shares = by_kv_head.split([k.shape[1] for k, _ in blocks], dim=-1)
         first, *others = (
             einsum(share, v, "b kv g q key, b key kv d -> b q kv g d")
             for share, (_, v) in zip(shares, blocks, strict=True)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -75,7 +75,7 @@ def roles(
         del sources["sentiment"]
     if not sources:
         raise InputError(f"Name a task: {', '.join(TASKS)}.")
-    sets = [sampled(_read(*each), model.tokenizer, max_tokens, seed) for each in sources.items()]
+    sets = [sampled(each, model.tokenizer, max_tokens, seed) for each in _read(sources)]
     placement = Placement(model, sets, bos)
     problems = [Problem(each, placement, False, seed) for each in sets]
     method = Method(with_control=False, with_eraser=False)
@@ -123,8 +123,18 @@ def depth_summary(scores: Float[np.ndarray, "depth draw"]) -> dict[str, float]:
     return summary
 
 
-def _read(task: str, source: Table) -> Labelled:
-    data = Reading(label="deprel" if task == "syntax" else None).labelled(source)
+def _read(sources: dict[str, Table]) -> Iterator[Labelled]:
+    """The first three tasks label the same words, which are read once."""
+    words = None
+    for task, source in sources.items():
+        if task in ("token", "position", "part-of-speech"):
+            words = Reading().labelled(source) if words is None else words
+            yield _labelled_for(task, words)
+        else:
+            yield Reading(label="deprel" if task == "syntax" else None).labelled(source)
+
+
+def _labelled_for(task: str, data: Labelled) -> Labelled:
     if task == "token":
         counts = Counter(data.words(item)[0] for item in data.items)
         common = {word for word, _ in counts.most_common(_COMMON_WORDS)}

@@ -214,3 +214,13 @@ def test_real_weights_of_other_families(name):
     )
     # Pythia's huge attention scores cost any float32 implementation more than 1e-3.
     close(ours, exact, max(1e-3, 2 * float((theirs - exact).abs().max())))
+
+
+@pytest.mark.parametrize("edits", [[], [ls.zero("L0MLP"), ls.scale("L1H1", 3, site="scores")]])
+def test_attention_from_one_token_is_a_row_of_the_whole_pattern(family, edits):
+    text = " ".join(TEXTS[:2])
+    patterns = ls.run(family.model, text, record="pattern", edits=edits)["pattern"][:, 0]
+    table = ls.attention(family.model, text, position=-2, edits=edits)
+    close(table["weight"].tolist(), patterns[:, :, -2, :-1].flatten())
+    table = ls.attention(family.model, text, head="L2H3", edits=edits)
+    close(table["weight"].tolist(), patterns[2, 3][table["position"].tolist(), table["key"].tolist()])

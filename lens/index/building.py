@@ -107,7 +107,7 @@ def index(
         team.check_same(key)
         log.info("Indexing %d tokens in %d windows", tokens.n_tokens, len(tokens.windows))
         name = f".checkpoint-{key.hex()[:16]}-{team.rank}-of-{team.size}"
-        scan = Scan(model, tokens, chosen, top_k, seed, store.folder / name, Path(scratch))
+        scan = Scan(model, tokens, chosen, top_k, seed, store.folder / name)
         scan.read(tokens.share(team.rank, team.size), batch_size)
         for statistics in scan.statistics.values():
             team.merge(statistics)

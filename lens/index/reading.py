@@ -13,7 +13,7 @@ from ...models.checkpoints.files import model_name, weights_stamp
 from ...models.config import Config, Experts
 from ...models.errors import InputError, check_choice
 from ...models.vocabulary import Vocabulary
-from ..components import Component, Layers, find_component, find_layers
+from ..components import Component, Layers, find_layers, find_unit
 from ..defaults import DEFAULT_WORKSPACE
 from ..results.workspace import Location, Manifest, Model, Result, Workspace
 from . import layout
@@ -66,9 +66,7 @@ class NeuronIndex:
         return kept | {"kind": kind, "data": data, "seed": None, "options": options}
 
     def find(self, name: str) -> Component:
-        neuron = find_component(self.config, name)
-        if not neuron.kind.endswith("neuron"):
-            raise InputError(f"{neuron} is not a neuron. Neurons are written like L8N2049.")
+        neuron = find_unit(self.config, name, "neuron")
         self._check_layers([neuron.layer])
         return neuron
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from ...models.decoder import Decoder
 from ...models.errors import InputError
 from ...models.sites import Site
 from ..batching import batches, watch
+from ..results.export import replacing
 from ..showing.progress import progress
 from .examples import Windows
 from .statistics import LayerStatistics
@@ -39,10 +39,9 @@ class Scan:
         top_k: int,
         seed: int,
         checkpoint: Path,
-        scratch: Path,
     ) -> None:
         self.model, self.tokens, self.seed = model, tokens, seed
-        self.checkpoint, self._draft = checkpoint, scratch / "checkpoint"
+        self.checkpoint = checkpoint
         step = min(max(1, tokens.n_tokens // _HISTOGRAM_TOKENS), _LARGEST_HISTOGRAM_STEP)
         sizes = {layer: math.prod(model.config.neuron_shape(layer)) for layer in layers}
         self.statistics = {
@@ -82,10 +81,8 @@ class Scan:
         }
 
     def _save(self, n_done: int) -> None:
-        save_file(self._state(), self._draft, {"windows": str(n_done)})
-        with self._draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        self._draft.replace(self.checkpoint)
+        with replacing(self.checkpoint) as draft:
+            save_file(self._state(), draft, {"windows": str(n_done)})
 
     def _resume(self) -> int:
         if not self.checkpoint.exists():

@@ -78,6 +78,8 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".draft-{secrets.token_hex(8)}")
     try:
         yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

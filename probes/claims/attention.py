@@ -136,7 +136,7 @@ def _coreference(study: Study) -> Best:
     control="The other candidate, in sentences matched for its distance from the pronoun.",
 )
 def pronouns(study: Study) -> Outcome:
-    model, best = study.model, _coreference(study)
+    model, best = study.model, study.shared(_coreference)
     name = head_name(model, best.head)
     finding = judged(
         "Some head finds the antecedent.", f"{name}'s gain over the control", best.gain, BAR, ".2f"
@@ -229,7 +229,7 @@ def specialised_heads(study: Study) -> Outcome:
         )
     best |= {
         "syntax": best_head(model, _objects(study), study.seed),
-        "coreference": _coreference(study),
+        "coreference": study.shared(_coreference),
     }
     leads = {job: each.gain.minus(exactly(each.median)) for job, each in best.items()}
     names = {job: head_name(model, each.head) for job, each in best.items()}

@@ -1,11 +1,11 @@
 """What a claim is, and what its experiment is given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import pandas as pd
 from jaxtyping import Float
@@ -23,6 +23,8 @@ from ..memory.study import memory
 from ..report import Figure
 from ..roles import roles
 from ..verdicts import NOT_APPLICABLE, Finding
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -68,6 +70,7 @@ class Study:
     seed: int
     workspace: Location
     reuse: bool = True
+    _shared: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def is_public(self) -> bool:
@@ -80,6 +83,12 @@ class Study:
     @cached_property
     def corpus(self) -> Corpus:
         return fetch("ud-english")[1] if self.is_public else SAMPLES / "corpus"
+
+    def shared(self, experiment: Callable[["Study"], T]) -> T:
+        """The result of an experiment that runs once, however many claims ask for it."""
+        if experiment not in self._shared:
+            self._shared[experiment] = experiment(self)
+        return cast(T, self._shared[experiment])
 
     def windows(self, n_tokens: int, length: int = 32) -> list[list[int]]:
         """Random passages of equal length, the BOS included."""

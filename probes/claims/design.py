@@ -169,9 +169,8 @@ def deep_stacks(study: Study, course: Course = _DEEP) -> Outcome:
     criterion="Each widening adds over 5 points of facts recalled.",
     control="The narrower model, on the same facts and batches.",
 )
-def capacity(
-    study: Study, course: Course = _FACTS, widths: tuple[int, ...] = (4, 32, 256)
-) -> Outcome:
+def capacity(study: Study, course: Course = _FACTS) -> Outcome:
+    widths = (4, 32, 256)
     arms = {width: course.accuracies(study.seed, ffn_width=width) for width in widths}
     findings = [
         judged(

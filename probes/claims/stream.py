@@ -191,10 +191,9 @@ def refinement(study: Study) -> Outcome:
 @torch.no_grad()
 def causality(study: Study) -> Outcome:
     model, ids = study.model, torch.tensor(study.windows(128))
-    half, logits = ids.shape[1] // 2, model(ids).float()
     if model.dtype != torch.float32:
         return not_applicable("In half precision, rounding would hide a small leak. Use float32.")
-    rounding = 1e-3
+    half, logits, rounding = ids.shape[1] // 2, model(ids), 1e-3
     later, earlier = (
         torch.cat([a[:, :half], b[:, half:]], dim=1) for a, b in permutations([ids, ids.roll(1, 0)])
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...lens.index.survey import Survey
 from ...lens.showing.progress import progress
-from ...lens.sub_updates import layer_values, value_norms
+from ...lens.weights import value_norms
 from ...models.call import Activations, Call
 from ...models.decoder import Decoder
 from ...models.sites import Site
@@ -40,6 +40,7 @@ class CausalTest:
             .to(model.device)
             for layer in survey.index.layers
         }
+        self.norms = {layer: value_norms(model, layer) for layer in survey.index.layers}
         self.firings: list[pd.DataFrame] = []
 
     def watch(
@@ -53,7 +54,7 @@ class CausalTest:
         fires = neurons / self.thresholds[layer] >= 1
         found = fires.nonzero()
         tokens, memories = found[self.random.permutation(len(found))[: self.n_cases].tolist()].T
-        sizes = coefficients[tokens].float().abs() * value_norms(layer_values(self.model, layer))
+        sizes = coefficients[tokens].float().abs() * self.norms[layer]
         ratios = sizes / sizes.gather(1, memories[:, None])
         gaps, controls = ratios.log().abs().masked_fill_(fires[tokens], torch.inf).min(dim=1)
         columns = [torch.full_like(tokens, layer), windows[tokens], positions[tokens], memories]

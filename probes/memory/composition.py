@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...lens.index.survey import Survey
-from ...lens.sub_updates import N_DOMINANT, layer_values, value_norms
-from ...lens.weights import largest
+from ...lens.sub_updates import N_DOMINANT
+from ...lens.weights import largest, layer_values, value_norms
 from ...models.call import Activations
 from ...models.decoder import Decoder
 from ...models.layers import linear
@@ -37,6 +37,7 @@ class _Step(NamedTuple):
 class Composition:
     def __init__(self, model: Decoder, survey: Survey, random: np.random.Generator) -> None:
         self.model, self.survey, self.random = model, survey, random
+        self.norms = {layer: value_norms(model, layer) for layer in survey.index.layers}
         self.cases: list[pd.DataFrame] = []
 
     def watch(
@@ -120,7 +121,7 @@ class Composition:
     ) -> dict[str, Tensor]:
         """What the dominant sub-updates, and as many random ones, add to each event's token."""
         weights, values = records[Site("neurons", layer)].float(), layer_values(self.model, layer)
-        sizes = weights.abs() * value_norms(values)
+        sizes = weights.abs() * self.norms[layer]
         dominant = sizes.topk(min(N_DOMINANT, len(values))).indices
         drawn = dominant.new_tensor(self.random.integers(len(values), size=dominant.shape))
         columns = {}

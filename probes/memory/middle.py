@@ -36,9 +36,8 @@ class MiddleRange:
 
     def measure(self, measures: Measures) -> None:
         cases, triggers = [], self.survey.own_side(self.survey.tokens)
-        embedding = F.normalize(
-            self.model.embedding.float().cpu() - self.model.embedding.float().mean(dim=0).cpu()
-        )
+        embedding = self.model.embedding.float().cpu()
+        embedding = F.normalize(embedding - embedding.mean(dim=0))
         for layer, keys in self.keys.items():
             tokens, which = torch.cat(self.tokens[layer]).unique(return_inverse=True)
             vectors = embedding[tokens]

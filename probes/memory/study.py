@@ -63,8 +63,8 @@ def memory(
         next(reader.texts(), None)  # a bad file should show before the corpus is indexed
     if corpus is not None and index is not None:
         raise InputError("Give a corpus or an index, not both.")
-    fingerprint = model.fingerprint()
-    if corpus is None and index is None and not store.results("index", fingerprint=fingerprint):
+    is_named = corpus is not None or index is not None
+    if not is_named and not store.results("index", fingerprint=model.fingerprint()):
         log.info("This model has no index yet, so the built-in sample corpus is used")
         corpus = SAMPLES / "corpus"
     if corpus is not None:

@@ -66,14 +66,12 @@ def generate(
     edits = [ls.zero(target, positions=positions) for target in zero or ()]
     for make, specs in ((ls.replace, fixed), (ls.scale, scale), (ls.add, add)):
         edits += [_parse_edit(make, spec, positions) for spec in specs or ()]
+    steering = list(map(_parse_steering, steer or ()))
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
-    for spec in steer or ():
+    if steering:
         opened = ls.open_probe(loaded, probe, layer=layer, workspace=workspace)
-        label, _, strength = spec.rpartition("=")
-        if not re.fullmatch(r"[-+]?\d*\.?\d+", strength):
-            raise InputError(f"{excerpt(spec)} should be LABEL=NUMBER.")
         log.info("Steering with %s at %s", opened.result.name, opened.place)
-        edits.append(opened.steer(label or "value", float(strength), positions))
+        edits += [opened.steer(label, strength, positions) for label, strength in steering]
     streams, waiting = len(prompts) == 1 and not json, prompts[:1]
 
     def show(_: int, piece: str) -> None:
@@ -101,6 +99,13 @@ def generate(
 def _write(text: str) -> None:
     sys.stdout.write("\n".join(map(visible, text.split("\n"))))
     sys.stdout.flush()
+
+
+def _parse_steering(spec: str) -> tuple[str, float]:
+    label, _, strength = spec.rpartition("=")
+    if not re.fullmatch(r"[-+]?\d*\.?\d+", strength):
+        raise InputError(f"{excerpt(spec)} should be LABEL=NUMBER.")
+    return label or "value", float(strength)
 
 
 def _parse_edit(make: Callable[..., "ls.Edit"], spec: str, positions: str) -> "ls.Edit":
