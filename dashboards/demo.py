@@ -29,7 +29,7 @@ def demo(
     store.check_writable()
     done = {
         (each.manifest["kind"], each.manifest["data"])
-        for each in store.results(fingerprint=model.fingerprint(), model=model.name, seed=seed)
+        for each in store.results(of=model.identity(), model=model.name, seed=seed)
         if _is_whole_default(each.manifest["options"], model.config.n_layers)
     }
     steps: list[tuple[str, str, str, Callable[..., object]]] = [

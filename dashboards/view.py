@@ -33,14 +33,14 @@ class View:
         found = [result for result in self.results if result.manifest["kind"] in kinds]
         if not of_model:
             return found
-        fingerprint = _loaded(self.model_name, self.device, self.dtype, self._stamp)[1]
-        return [result for result in found if result.manifest["fingerprint"] == fingerprint]
+        identity = _loaded(self.model_name, self.device, self.dtype, self._stamp)[1]
+        return [result for result in found if result.is_of(identity)]
 
     def model(self, behind: Result | None = None) -> "Decoder":
         """`behind` is a result that will be shown beside the model's own output."""
         dtype = behind.manifest["dtype"] if behind else self.dtype
-        model, fingerprint = _loaded(self.model_name, self.device, dtype, self._stamp)
-        if behind and behind.manifest["fingerprint"] != fingerprint:
+        model, identity = _loaded(self.model_name, self.device, dtype, self._stamp)
+        if behind and not behind.is_of(identity):
             raise InputError(f"{behind.name} was made with other weights than the model has now.")
         return model
 
@@ -70,15 +70,17 @@ class View:
 
 
 @st.cache_resource(max_entries=3, show_spinner="Loading the model")
-def _loaded(name: str, device: str | None, dtype: str, stamp: list[int]) -> tuple["Decoder", str]:
+def _loaded(
+    name: str, device: str | None, dtype: str, stamp: list[int]
+) -> tuple["Decoder", dict[str, str]]:
     from ..models.checkpoints.loading import load
 
     source, revision, seed = split_model_name(name)
     model = load(source, revision=revision, device=device, dtype=dtype)
     if device == "meta":
-        return model, ""
+        return model, {}
     model = model if seed is None else model.untrained(seed)
-    return model, model.fingerprint()
+    return model, model.identity()
 
 
 @st.cache_data(show_spinner="Checking the weights")

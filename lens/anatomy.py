@@ -9,7 +9,7 @@ import pandas as pd
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.sites import AXES, Site, feature_axes, layers_with
-from .results.workspace import Location, Workspace, describe
+from .results.workspace import Location, describe, finish
 
 
 def info(model: Decoder, *, workspace: Location | None = None) -> pd.DataFrame:
@@ -58,10 +58,8 @@ def _filed(
     options: dict[str, object],
     workspace: Location | None,
 ) -> pd.DataFrame:
-    table.attrs = describe(kind, model, "", options, options) | {"fingerprint": None}
-    if workspace is not None:
-        Workspace(workspace).save(table)
-    return table
+    manifest = describe(kind, model, "", options, options) | {"fingerprint": None}
+    return finish(table, manifest, None, workspace)
 
 
 def _architecture(config: Config) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Edits: changes to a component or a site, at chosen positions, for the length of one call."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -229,14 +229,19 @@ def _changed(
 
 
 def edit_options(
-    edits: Edit | Iterable[Edit] | None, flags: Collection[str] = ("zero",)
+    edits: Edit | Iterable[Edit] | None, flags: Sequence[str] = ("zero",)
 ) -> dict[str, list[str]]:
-    """For a manifest: the edits as a command's `flags` spell them, and any others as `edits`."""
-    options = defaultdict(list)
+    """For a manifest: the edits as a command's `flags` spell them, and any others as `edits`.
+
+    A command applies its flags in the order given here, so a target's edits must keep to it.
+    """
+    options, reached = defaultdict(list), defaultdict[SiteSpec, int](int)
     for each in listed_edits(edits):
         flag, suffix = each.flag or ("", "")
         is_everywhere = isinstance(each.positions, str) and each.positions == "all"
-        if flag in flags and is_everywhere and isinstance(each.target, str) and not each.site:
+        is_spelled = flag in flags[reached[each.target] :] and is_everywhere and not each.site
+        if is_spelled and isinstance(each.target, str):
+            reached[each.target] = flags.index(flag)
             options[flag].append(each.target + suffix)
         else:
             options["edits"].append(repr(each))

@@ -8,7 +8,7 @@ import pandas as pd
 from ..models.decoder import Decoder
 from ..models.errors import check_pairing, check_range
 from ..models.generation import Sampling, generate_ids
-from .edits import Edit, Editor, edit_options
+from .edits import Edit, Editor, edit_options, listed_edits
 from .inputs.prompts import Prompts, Sequences, encode_prompts
 from .recording import check_size
 from .results.workspace import Location, describe, finish
@@ -46,7 +46,7 @@ def generate(
     per_token = 2 * config.n_layers * config.n_kv_heads * config.head_width + 3 * config.ffn_width
     n_tokens = len(sequences) * (max(map(len, sequences)) + max_new_tokens)
     check_size("cache", n_tokens * per_token, model)
-    edits = [edits] if isinstance(edits, Edit) else list(edits)
+    edits = listed_edits(edits)
     editor = Editor(model, edits, sequences, bos, n_more=max_new_tokens - 1)
 
     text, prefix = model.tokenizer.vocabulary.text, model.tokenizer.prefix(bos)

@@ -1,13 +1,16 @@
 """The design space of the decoder. A checkpoint family is one way of filling in `Config`."""
 
+import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from .errors import InputError, check_choice, check_range
 
 DEFAULT_MODEL = "openai-community/gpt2"
 UNTRAINED = " (untrained, seed "  # follows the name of a model's copy with random weights
+MODIFIED = " (modified)"  # after the name of a model whose weights were changed in place
 
 # `off` silences every neuron, which leaves a model of attention alone.
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "identity", "off"]
@@ -146,6 +149,17 @@ class Config:
         except TypeError as error:
             raise InputError(f"The architecture's settings do not fit: {error}") from error
         return config
+
+    def digest(self) -> str:
+        """A hash of the settings that are not defaults, so that a new field changes none."""
+
+        def chosen(part: Any) -> object:
+            if not is_dataclass(part):
+                return part
+            values = ((each, getattr(part, each.name)) for each in fields(part))
+            return {each.name: chosen(value) for each, value in values if value != each.default}
+
+        return hashlib.sha256(json.dumps(chosen(self), sort_keys=True).encode()).hexdigest()
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer not in self.experts.dense_layers else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .attention import Attention
 from .call import Call, Hook
-from .config import UNTRAINED, Config
+from .config import MODIFIED, UNTRAINED, Config
 from .errors import InputError
 from .ffn import FFN, MixtureOfExperts
 from .layers import Norm, linear, norm_if, soft_cap
@@ -100,6 +100,7 @@ class Decoder(nn.Module):
         """Say where the present weights came from."""
         self._name, self.weights_stamp = name, list(weights_stamp)
         self._original_versions = self.weight_versions()
+        self._original_sums = self._row_sums()
 
     def untrained(self, seed: int = 0) -> "Decoder":
         """The same architecture and tokenizer with random weights, as a control."""
@@ -114,8 +115,7 @@ class Decoder(nn.Module):
     @property
     def name(self) -> str:
         """Results of changed weights must not be filed under the checkpoint's name."""
-        is_modified = self.weight_versions() != self._original_versions
-        return f"{self._name} (modified)" if is_modified else self._name
+        return self._name + MODIFIED * (self.weight_versions() != self._original_versions)
 
     @property
     def device(self) -> torch.device:
@@ -197,8 +197,24 @@ class Decoder(nn.Module):
         rows = self.unembedding if tokens is None else self.unembedding[tokens]
         return soft_cap(linear(self.final_norm(residual), rows), self.config.logit_cap)
 
+    def identity(self) -> dict[str, str]:
+        """What binds a stored result to this model. Unlike `name`, it sees writes to `.data`."""
+        is_written = any(
+            (now.device, now.dtype) == (then.device, then.dtype) and not torch.equal(now, then)
+            for now, then in zip(self._row_sums(), self._original_sums, strict=False)
+        )
+        return {
+            "model": self._name + MODIFIED if is_written else self.name,
+            "fingerprint": self.fingerprint(),
+            "architecture": self.config.digest(),
+        }
+
+    def _row_sums(self) -> list[Tensor]:
+        held = (weight.detach() for weight in self.parameters() if not weight.is_meta)
+        return [weight.reshape(len(weight), -1).sum(dim=1) for weight in held]
+
     def fingerprint(self) -> str:
-        """A hash of every weight as it is now, which binds stored results to this model."""
+        """A hash of every weight as it is now."""
 
         def digest(weight: Tensor) -> bytes:
             stored = weight.detach().cpu().contiguous().view(torch.uint8)

@@ -99,9 +99,7 @@ def scratch_in(workspace: Location | None) -> Path | None:
         return None
     store = Workspace(workspace)
     store.check_writable()
-    return next(
-        folder for folder in (store.folder, *store.folder.absolute().parents) if folder.exists()
-    )
+    return store.nearest_existing()
 
 
 def score_table(model: Decoder, problem: Problem, fits: list[Fit], seed: int) -> pd.DataFrame:

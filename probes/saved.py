@@ -145,7 +145,7 @@ def open_probe(
     workspace: Location = DEFAULT_WORKSPACE,
 ) -> Probe:
     """The model's newest probe result or the one named, at a layer or head, by default its best."""
-    own = Workspace(workspace).results("probe", fingerprint=model.fingerprint())
+    own = Workspace(workspace).results("probe", model.identity())
     for result in own:
         if probe in (None, result.name):
             return Probe(model, result, layer)

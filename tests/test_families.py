@@ -223,4 +223,6 @@ def test_attention_from_one_token_is_a_row_of_the_whole_pattern(family, edits):
     table = ls.attention(family.model, text, position=-2, edits=edits)
     close(table["weight"].tolist(), patterns[:, :, -2, :-1].flatten())
     table = ls.attention(family.model, text, head="L2H3", edits=edits)
-    close(table["weight"].tolist(), patterns[2, 3][table["position"].tolist(), table["key"].tolist()])
+    close(
+        table["weight"].tolist(), patterns[2, 3][table["position"].tolist(), table["key"].tolist()]
+    )

@@ -10,6 +10,7 @@ import transformers
 from scipy import stats
 
 import layerscope as ls
+from layerscope.lens.results.reproducing import command_for
 from tiny import TEXTS, save_checkpoint
 
 PROMPTS = ["The cat sat on", TEXTS[2], "When John and Mary"]
@@ -138,3 +139,9 @@ def test_the_command_steers_with_numbers_and_directions(command, tiny):
     printed = command("generate", PROMPTS[0], *flags).out
     assert printed.startswith(PROMPTS[0]) and f"\nUnedited:\n{PROMPTS[0]}" in printed
     assert "should be COMPONENT=NUMBER" in command("generate", "Hi", "--set", "L1N3").err
+
+
+def test_a_command_is_not_claimed_for_edits_in_an_order_that_it_cannot_give(tiny):
+    edits = [ls.scale("L0N1", 2), ls.add("L0N1", 3)]
+    kept, turned = (ls.generate(tiny, "Hi", edits=each).attrs for each in (edits, edits[::-1]))
+    assert command_for(kept).count("L0N1=") == 2 and "from Python" in command_for(turned)

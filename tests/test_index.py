@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from pytest import approx
 import layerscope as ls
 from layerscope.lens import batching
 from layerscope.lens.index import scanning
+from layerscope.lens.results.reproducing import command_for
 from tiny import END, TEXTS, close, save_checkpoint
 
 CONTEXT, TOP_K = 12, 5
@@ -256,3 +258,25 @@ def test_search_and_neuron_show_values_and_twins(tiny, command):
     printed = command("neuron", "L1N7", "--model", model.name).out
     assert all(part in printed for part in ("firing_rate", "% #", "' cat'", "L1N9"))
     assert "relation: promotes" in command("search", "cat", "--model", model.name).out
+
+
+def test_an_index_belongs_to_its_settings_and_to_weights_never_written_to(tiny, tiny_folder):
+    corpus, folder = pd.DataFrame({"text": TEXTS}), shutil.copytree(tiny_folder, "model")
+    model = ls.load(folder)
+    ls.index(model, corpus)
+    original = ls.neuron(folder, "L0N0")["activation"][0]
+    model.blocks[0].ffn.up.bias.data[0] = 9
+    changed = ls.index(model, corpus)
+    assert changed.attrs["model"].endswith("(modified)") and "No command" in command_for(
+        changed.attrs
+    )
+    assert ls.neuron(folder, "L0N0")["activation"][0] == original
+    assert ls.neuron(model, "L0N0")["activation"][0] > original + 1
+
+    settings = Path("model/config.json")
+    settings.write_text(
+        json.dumps(json.loads(settings.read_text()) | {"activation_function": "relu"})
+    )
+    for named in (folder, ls.load(folder)):
+        with pytest.raises(ls.InputError, match="has no index"):
+            ls.neuron(named, "L0N0")

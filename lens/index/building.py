@@ -89,7 +89,7 @@ def index(
         }
         manifest = describe("index", model, ", ".join(reader.names), tokens.digest, options)
         manifest |= {
-            "fingerprint": model.fingerprint(),
+            **model.identity(),
             "weights_stamp": model.weights_stamp,
             "config": asdict(config),
             "tokens": tokens.n_tokens,
@@ -97,7 +97,7 @@ def index(
         }
         job = {name: manifest[name] for name in ("fingerprint", "config", "data_hash", "seed")}
         job = json.loads(json.dumps(job))
-        for stored in store.results("index", model=model.name, **job) if reuse else []:
+        for stored in store.results("index", model=manifest["model"], **job) if reuse else []:
             if all(
                 stored.manifest["options"][name] == options[name] for name in ("top_k", "layers")
             ):

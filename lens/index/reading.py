@@ -1,6 +1,7 @@
 """Reading a stored index, with neither the model nor torch."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -162,8 +163,8 @@ def open_index(
     store = Workspace(workspace)
     stored = store.results("index")
     if isinstance(model, Model):
-        name, fingerprint = model.name, model.fingerprint()
-        own = [result for result in stored if result.manifest["fingerprint"] == fingerprint]
+        name, identity = model.name, model.identity()
+        own = [result for result in stored if result.is_of(identity)]
     else:
         name = model_name(model)
         own = [result for result in stored if result.manifest["model"] == name]
@@ -178,15 +179,18 @@ def open_index(
 
 
 def is_current(result: Result) -> bool:
-    """False if the model is a folder whose weights have changed since, as training does."""
+    """False if the model is a folder whose weights or settings have changed since."""
     folder = Path(result.manifest["model"])
     stamp = weights_stamp(folder) if folder.is_absolute() else []
-    if not stamp or stamp == result.manifest["weights_stamp"]:
+    if not stamp:
+        return True
+    created = datetime.fromisoformat(result.manifest["created"]).timestamp()
+    is_set_anew = any(path.stat().st_ctime > created for path in folder.glob("config.json"))
+    if stamp == result.manifest["weights_stamp"] and not is_set_anew:
         return True
     from ...models.checkpoints.loading import load
 
-    model = load(folder, device="cpu", dtype=result.manifest["dtype"])
-    return bool(model.fingerprint() == result.manifest["fingerprint"])
+    return result.is_of(load(folder, device="cpu", dtype=result.manifest["dtype"]).identity())
 
 
 def neuron(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...models.checkpoints.files import split_model_name
-from ...models.config import DEFAULT_MODEL
+from ...models.config import DEFAULT_MODEL, MODIFIED
 from ..defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K
 from ..showing.display import visible
 
@@ -31,6 +31,8 @@ _JOINED = ("layers", "positions", "tasks", "only")
 def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
     kind, options = manifest["kind"], dict(manifest["options"])
     options |= {"data": manifest["data"], "seed": manifest["seed"]}
+    if manifest["model"].endswith(MODIFIED):
+        return "# No command makes this: the weights were changed in Python."
     model, revision, seed = split_model_name(manifest["model"])
     options |= {"model": model, "revision": revision, "workspace": workspace}
     if seed is not None:
@@ -53,7 +55,6 @@ def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
     if kind in ("ablate", "patch", "attribute"):
         metric = options.pop("metric", None)
         options["metric"] = "kl" if metric == "KL" else None
-        options |= {"reference": None} if options.get("reference") == "the prompts" else {}
         is_corpus = options.get("corpus") or metric == "loss"
         options["corpus" if is_corpus else "task"] = options.get("corpus") or manifest["data"]
     arguments = options.pop(_ARGUMENTS.get(kind, ""), [])

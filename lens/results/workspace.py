@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 Location = str | os.PathLike[str]
 Manifest = dict[Any, Any]  # JSON; the keys are typed as loosely as pandas types `attrs`
+Identity = Mapping[str, str]  # of a model: its name, fingerprint and architecture
 AddFiles = Callable[[Path], object]  # writes more files into a result's folder
 
 _MANIFEST, _TABLE = "manifest.json", "table.parquet"
@@ -45,7 +46,7 @@ class Model(Protocol):
     @property
     def dtype(self) -> object: ...
 
-    def fingerprint(self) -> str: ...
+    def identity(self) -> Identity: ...
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Result:
     @property
     def name(self) -> str:
         return self.folder.name
+
+    def is_of(self, model: Identity) -> bool:
+        """A manifest need not state the architecture."""
+        stated = {"architecture": model["architecture"]} | self.manifest
+        return all(stated.get(key) == model[key] for key in ("fingerprint", "architecture"))
 
     def table(self, name: str = "table") -> pd.DataFrame:
         """The main table, or another that the result holds."""
@@ -81,13 +87,19 @@ class Workspace:
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"The workspace {self.folder} is a file, not a folder.")
 
+    def nearest_existing(self) -> Path:
+        """The folder is made only when a result is saved."""
+        return next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
+
     def check_writable(self) -> None:
-        nearest = next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
+        nearest = self.nearest_existing()
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise InputError(f"The workspace {self.folder} cannot be written to.")
 
-    def results(self, kind: str | None = None, **fields: object) -> list[Result]:
-        """Newest first, narrowed to a kind and to manifests that have the given fields."""
+    def results(
+        self, kind: str | None = None, of: Identity | None = None, **fields: object
+    ) -> list[Result]:
+        """Newest first, narrowed to a kind, a model, and manifests that have the given fields."""
         found = []
         for path in self.folder.glob(f"[!.]*/{_MANIFEST}"):
             try:
@@ -99,14 +111,15 @@ class Workspace:
                     found.append((manifest["created"], path.parent, manifest))
             except (ValueError, KeyError, TypeError) as error:
                 log.warning("Skipping %s, which cannot be read: %s", path, error)
-        return [Result(folder, manifest) for _, folder, manifest in sorted(found, reverse=True)]
+        newest = (Result(folder, manifest) for _, folder, manifest in sorted(found, reverse=True))
+        return [result for result in newest if of is None or result.is_of(of)]
 
     def save(
         self, table: pd.DataFrame, model: Model | None = None, add_files: AddFiles | None = None
     ) -> Result:
         """Store a result, bound to the weights of the model that made it."""
         if model is not None:
-            table.attrs["fingerprint"] = model.fingerprint()
+            table.attrs.update(model.identity())
         with self.draft() as draft:
             if add_files:
                 add_files(draft)
@@ -165,7 +178,7 @@ def describe(
 def finish(
     table: pd.DataFrame,
     manifest: Manifest,
-    model: Model,
+    model: Model | None,
     workspace: Location | None,
     add_files: AddFiles | None = None,
 ) -> pd.DataFrame:

@@ -18,6 +18,7 @@ from .weights import StoredWeights
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+@torch.inference_mode(False)  # or torch would not count changes to the weights
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
@@ -41,9 +42,10 @@ def load(
             config = replace(config, tied=weights.settle_tying(config.tied))
         with torch.device("meta"):
             decoder = Decoder(config, tokenizer, seed=None).to(DTYPES[dtype_name])
-        decoder.set_origin(files.name, weights_stamp(files.folder))
+        stamp = weights_stamp(files.folder)
         if device.type != "meta":
-            weights.fill(decoder, device, DTYPES[dtype_name])
+            weights.fill(decoder, files.name, device, DTYPES[dtype_name])
+    decoder.set_origin(files.name, stamp)
     return decoder.eval()
 
 

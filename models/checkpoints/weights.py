@@ -52,7 +52,7 @@ class StoredWeights:
         del self.stored[UNEMBEDDING]
         return True
 
-    def fill(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+    def fill(self, model: Decoder, origin: str, device: torch.device, dtype: torch.dtype) -> None:
         """Give weights to a model that was built on the meta device."""
         sources = {name: list(self._sources(name)) for name, _ in model.named_parameters()}
         needed = {source for parts in sources.values() for source in parts}
@@ -62,7 +62,7 @@ class StoredWeights:
         ):
             if names:
                 more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-                raise InputError(f"{model.name} {problem} {min(names)}{more}.")
+                raise InputError(f"{origin} {problem} {min(names)}{more}.")
 
         def place(name: str, empty: Float[Tensor, "..."]) -> None:
             weight = self._assemble(name, sources[name], empty, model.config.n_heads)

@@ -77,8 +77,8 @@ class Study:
         return self.data == "public"
 
     @cached_property
-    def fingerprint(self) -> str:
-        return self.model.fingerprint()
+    def identity(self) -> dict[str, str]:
+        return self.model.identity()
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -102,7 +102,7 @@ class Study:
 
     @property
     def index_name(self) -> str | None:
-        indexes = Workspace(self.workspace).results("index", fingerprint=self.fingerprint)
+        indexes = Workspace(self.workspace).results("index", self.identity)
         for result in indexes:
             is_whole = len(result.manifest["options"]["layers"]) == self.model.config.n_layers
             is_sample = Path(result.manifest["data"]).parts[-2:] == ("samples", "corpus")
@@ -139,9 +139,7 @@ class Study:
         return roles(self.model, self.data, tasks=tasks, seed=self.seed, workspace=self.workspace)
 
     def _stored(self, kind: str, **wanted: object) -> pd.DataFrame | None:
-        for result in Workspace(self.workspace).results(
-            kind, fingerprint=self.fingerprint, seed=self.seed
-        ):
+        for result in Workspace(self.workspace).results(kind, self.identity, seed=self.seed):
             options = result.manifest["options"] | {"data": result.manifest["data"]}
             if self.reuse and all(options.get(name) == value for name, value in wanted.items()):
                 return result.table()

@@ -91,7 +91,7 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
         return describe("claim", model, study.data, [source, index], options)
 
     if number <= len(TEXTBOOK) and study.reuse:
-        for result in store.results(fingerprint=study.fingerprint, **manifest()):
+        for result in store.results(of=study.identity, **manifest()):
             log.info("Already done")
             return dict(json.loads(result.table()["outcome"][0]))
     is_kept = number <= len(TEXTBOOK)
@@ -109,6 +109,6 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
     }
     if is_kept:
         table = pd.DataFrame({"outcome": [json.dumps(row)]})
-        table.attrs = manifest() | {"fingerprint": study.fingerprint}
+        table.attrs = {**manifest(), **study.identity}
         store.save(table)
     return row

@@ -64,7 +64,7 @@ def memory(
     if corpus is not None and index is not None:
         raise InputError("Give a corpus or an index, not both.")
     is_named = corpus is not None or index is not None
-    if not is_named and not store.results("index", fingerprint=model.fingerprint()):
+    if not is_named and not store.results("index", model.identity()):
         log.info("This model has no index yet, so the built-in sample corpus is used")
         corpus = SAMPLES / "corpus"
     if corpus is not None:
