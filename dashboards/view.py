@@ -10,7 +10,7 @@ import streamlit as st
 
 from ..lens.index.reading import NeuronIndex, is_current
 from ..lens.index.searching import Finder
-from ..lens.results.export import write_whole
+from ..lens.results.replacing import write_whole
 from ..lens.results.reproducing import model_flags
 from ..lens.results.workspace import Result
 from ..models.checkpoints.files import split_model_name, weights_stamp

@@ -26,6 +26,7 @@ from .tasks.task import Columns, Task, corpus_task, read_task
 
 log = logging.getLogger(__name__)
 
+MAX_REFERENCE_TOKENS = 20_000_000
 _RANDOM_SETS, _CURVE_POINTS = 20, 8
 
 
@@ -106,7 +107,7 @@ def ablate(
         sequences = [example.prompt for example in scored.examples]
         if reference is not None:
             reader = CorpusReader(reference, documents, text)
-            sequences = [window.ids for window in reader.windows(model, context, bos)]
+            sequences = _reference_windows(model, reader, context, bos)
             reference_names = reader.names
         log.info(
             "The mean is over %s: %d tokens",
@@ -204,3 +205,17 @@ def _joint_effect(
         .assign(curve=pd.Series([points.to_dict("records")], curve.index[-1:]))
         .reset_index(drop=True)
     )
+
+
+def _reference_windows(
+    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
+) -> list[list[int]]:
+    sequences, n_tokens = [], 0
+    for window in reader.windows(model, context, bos):
+        sequences.append(window.ids)
+        if (n_tokens := n_tokens + len(window.ids)) > MAX_REFERENCE_TOKENS:
+            raise InputError(
+                f"The reference has over {MAX_REFERENCE_TOKENS:,} tokens. A mean needs far fewer: "
+                "give a part of it."
+            )
+    return sequences

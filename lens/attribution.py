@@ -156,8 +156,7 @@ def _split_block(
         neurons = last["neurons"].view(len(direction), len(members), -1).unbind(1)
         gates = direction.new_ones(len(direction), 1)
         if isinstance(block.ffn, MixtureOfExperts):
-            weights, chosen = block.ffn.route(last["router"])
-            gates = direction.new_zeros(last["router"].shape).scatter(1, chosen, weights.float())
+            gates = block.ffn.gates(last["router"]).float()
         each = list(zip(members, neurons, gates.T[..., None], strict=True))
         output = torch.stack([gate * member.down(active) for member, active, gate in each]).sum(0)
         direction, bias = _through(block.ffn_out_norm, output, direction)

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from itertools import product
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from ..models.config import Config
 from ..models.errors import InputError, excerpt
 from ..models.sites import Site, check_layer
 
-Layers = str | int | Iterable[int] | None
+Layers = str | int | np.integer | Iterable[int | np.integer] | None
 
 # Each kind's spelling after the layer, and the site where an edit of it acts.
 _KINDS = {
@@ -136,7 +138,7 @@ def find_layers(config: Config, layers: Layers) -> list[int]:
         return list(range(config.n_layers))
     if isinstance(layers, str):
         layers = parse_numbers(layers, "layers, such as 8-11 or 0,3")
-    chosen = sorted({layers} if isinstance(layers, int) else set(map(int, layers)))
+    chosen = sorted(set(map(int, layers if isinstance(layers, Iterable) else [layers])))
     if not chosen:
         raise InputError("The list of layers is empty.")
     for layer in (chosen[0], chosen[-1]):

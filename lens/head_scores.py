@@ -11,6 +11,7 @@ from .batching import batches, watch
 from .components import components_of
 from .results.workspace import Location, describe, finish
 
+MAX_LENGTH = 1024  # whole patterns are computed
 _FIRST_ID, _LAST_ID = 100, 20_000  # common tokens, past the special ones
 
 
@@ -29,7 +30,7 @@ def heads(
     (`induction`), or to the first position (`sink`).
     """
     config, prefix = model.config, model.tokenizer.prefix(bos)
-    longest = (config.context - len(prefix)) // 2
+    longest = min(MAX_LENGTH, (config.context - len(prefix)) // 2)
     length = min(100, longest) if length is None else length
     check_range("The length", length, 3, longest)
     check_range("The number of samples", samples, 1, 10_000)

@@ -8,7 +8,7 @@ from ..models.errors import check_range
 from .components import Layers, find_layers
 from .edits import Edit, edit_options
 from .inputs.prompts import Prompts
-from .recording import run
+from .recording import check_rows, run
 from .results.workspace import Location, describe, finish
 from .weights import largest
 
@@ -39,6 +39,7 @@ def logit_lens(
     )
     only, sequence = result.only_position(position or 0), result.ids[0].tolist()
     positions = torch.arange(len(sequence)) if position is None else torch.tensor([only])
+    check_rows(len(positions) * len(chosen) * top_k, "Ask for fewer tokens, layers or positions.")
     states = torch.stack([result["resid_post", layer][0] for layer in (*chosen, last[1])], dim=1)
     parts = []
     for some in positions.split(max(1, _ROWS_AT_ONCE // len(chosen))):

@@ -11,7 +11,7 @@ from ..models.decoder import Decoder
 from .components import components_of, find_unit
 from .edits import Edit, edit_options, listed_edits
 from .inputs.prompts import Prompts
-from .recording import Run, run
+from .recording import Run, check_rows, run
 from .results.workspace import Location, describe, finish
 
 
@@ -39,6 +39,7 @@ def attention(
     only = result.only_position(-1 if position is None else position)
     ids = result.ids[0].tolist()
     queries = np.arange(len(ids)) if head is not None and position is None else np.array([only])
+    check_rows(len(heads) * int((queries + 1).sum()), "Name a position, or shorten the prompt.")
     patterns = {
         n: result["pattern", n][0, :, queries] if n in whole else _rows(result, n, queries.tolist())
         for n in layers

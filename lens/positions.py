@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..models.errors import InputError
 from .components import parse_numbers
 
-Positions = str | int | Sequence[int] | slice | Bool[Tensor, "_batch _position"]
+Positions = str | int | np.integer | Sequence[int] | slice | Bool[Tensor, "_batch _position"]
 NAMED_POSITIONS: dict[str, slice | list[int]] = {
     "all": slice(None),
     "text": slice(1, None),
@@ -24,7 +25,7 @@ def _parsed(choice: Positions) -> list[int] | slice | Bool[Tensor, "_batch _posi
         return parse_numbers(choice, "positions: all, text, last, or numbers such as 2,5-7")
     if isinstance(choice, slice | Tensor):
         return choice
-    return [choice] if isinstance(choice, int) else list(choice)
+    return [int(choice)] if isinstance(choice, int | np.integer) else list(choice)
 
 
 def select_positions(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from numbers import Integral
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ from .edits import Edit, Editor
 from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 
 MAX_RUN_GB = 16
+MAX_TABLE_ROWS = 10_000_000
 _MOSTLY_REAL = 0.8  # in a batch with more padding, the products skip it
 _LOGIT_ROWS = 512  # the loss unembeds this many tokens at a time
 SiteSpecs = SiteSpec | Iterable[SiteSpec]
@@ -27,7 +29,7 @@ SiteSpecs = SiteSpec | Iterable[SiteSpec]
 def choose_sites(config: Config, specs: SiteSpecs, layers: Layers = None) -> list[Site]:
     """`layers` narrows the sites that are given by name alone."""
     chosen = find_layers(config, layers)
-    is_pair = isinstance(specs, tuple) and len(specs) == 2 and isinstance(specs[1], int)
+    is_pair = isinstance(specs, tuple) and len(specs) == 2 and isinstance(specs[1], Integral)
     listed: list[SiteSpec] = [specs] if isinstance(specs, str) or is_pair else list(specs)  # type: ignore[list-item, arg-type]
     sites = [
         site
@@ -175,6 +177,13 @@ def check_size(what: str, n_values: int, model: Decoder) -> None:
         raise InputError(
             f"This run's {what} would take {gigabytes:,.0f} GB, and the limit is {MAX_RUN_GB}. "
             "Run fewer prompts at once, or stream them with `ls.collect`."
+        )
+
+
+def check_rows(n_rows: int, advice: str) -> None:
+    if n_rows > MAX_TABLE_ROWS:
+        raise InputError(
+            f"The table would have {n_rows:,} rows, and the limit is {MAX_TABLE_ROWS:,}. {advice}"
         )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..models.decoder import Decoder
 from ..models.errors import check_range
 from ..models.ffn import MixtureOfExperts
-from ..models.layers import linear
+from ..models.products import linear
 from .components import Layers, find_layers, neuron_at
 from .edits import Edit, edit_options
 from .inputs.prompts import Prompts
@@ -30,9 +30,7 @@ def coefficients(
     ffn = model.blocks[layer].ffn
     if router is None or not isinstance(ffn, MixtureOfExperts):
         return neurons
-    weights, chosen = ffn.route(router)
-    by_expert = torch.zeros_like(router).scatter(1, chosen, weights)
-    return neurons * by_expert.repeat_interleave(neurons.shape[1] // router.shape[1], dim=1)
+    return neurons * ffn.gates(router).repeat_interleave(neurons.shape[1] // router.shape[1], dim=1)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
 from ..models.ffn import FFN, MixtureOfExperts
-from ..models.layers import linear
+from ..models.products import linear
 from .components import find_unit
 
 _GROUP = 32

@@ -15,8 +15,9 @@ from .call import Call, Hook
 from .config import MODIFIED, UNTRAINED, Config
 from .errors import InputError
 from .ffn import FFN, MixtureOfExperts
-from .layers import Norm, linear, norm_if, soft_cap
+from .layers import Norm, norm_if, soft_cap
 from .positions import sinusoids
+from .products import linear
 from .sites import Site
 from .tokenizer import Tokenizer
 

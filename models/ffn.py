@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from .call import Activations, Call
 from .config import Config, Experts
-from .layers import ACTIVATIONS, Linear
+from .layers import Linear
+from .products import ACTIVATIONS
 
 Stream = Float[Tensor, "_batch position width"]
 
@@ -75,6 +76,11 @@ class MixtureOfExperts(nn.Module):
         if self.settings.renormalise:
             weights = weights / weights.sum(dim=-1, keepdim=True)
         return weights.to(logits.dtype), chosen
+
+    def gates(self, logits: Float[Tensor, "token expert"]) -> Float[Tensor, "token expert"]:
+        """Each expert's weight, which is zero where it was not chosen."""
+        weights, chosen = self.route(logits)
+        return torch.zeros_like(logits).scatter(1, chosen, weights)
 
     def forward(self, inputs: Stream, call: Call) -> Stream:
         weights, chosen = self.route(call.visit("router", self.layer, self.router(inputs)))

@@ -18,6 +18,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 MAX_CHARACTERS = 10_000_000  # in one text: tokenising takes about 100 bytes for each
+_TEXTS_AT_ONCE = 4096
 
 
 class Encoded(NamedTuple):
@@ -59,10 +60,12 @@ class Tokenizer:
         return [self._with_prefix(each.ids, bos) for each in encodings]
 
     def encode_with_spans(self, texts: Sequence[str], bos: bool | None = None) -> list[Encoded]:
-        encoded = []
-        for each in self.backend.encode_batch(_checked(texts), add_special_tokens=False):
-            ids = self._with_prefix(each.ids, bos)
-            encoded.append(Encoded(ids, [(0, 0)] * (len(ids) - len(each)) + each.offsets))
+        encoded, texts = [], _checked(texts)
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            for each in self.backend.encode_batch(some, add_special_tokens=False):
+                ids = self._with_prefix(each.ids, bos)
+                encoded.append(Encoded(ids, [(0, 0)] * (len(ids) - len(each)) + each.offsets))
         return encoded
 
     def _with_prefix(self, ids: list[int], bos: bool | None) -> list[int]:

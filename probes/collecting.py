@@ -95,7 +95,7 @@ class Placement:
         def keep(site: Site, tensor: Activations) -> None:
             picked[site] = tensor[rows, picks[2]]
 
-        with progress("Recording", sum(map(len, self.sequences))) as advance:
+        with progress("Recording", sum(map(len, self.sequences)), covers_inner=False) as advance:
             for batch in batches(model, self.sequences, batch_size):
                 listed = [(n, row, *p) for n, row in enumerate(batch.rows) for p in self.picks[row]]
                 if listed:

@@ -28,6 +28,7 @@ from .splits import Problem
 KINDS = ("logistic", "ridge", "means", "sparse")
 SITES = ("resid_post", "resid_mid", "resid_pre", "attn_out", "mlp_out", "neurons", "heads")
 MAX_VALUES = 2_000_000_000  # in one layer's features: 8 GB
+MAX_SCORES = 300_000_000  # labels times items; a fit holds about six such arrays
 
 
 class Place(NamedTuple):
@@ -90,6 +91,11 @@ def fit_layers(
         raise InputError(
             f"One layer's features would take {size * 4 / 1e9:,.0f} GB, and the limit is "
             f"{MAX_VALUES * 4 // 10**9}. Take a sample with `--max-tokens`."
+        )
+    if (size := max(len(p.labels) * len(p.slots) for p in problems)) > MAX_SCORES:
+        raise InputError(
+            f"Labels times items come to {size:,}, and the limit is {MAX_SCORES:,}. Take a sample "
+            "with `--max-tokens`."
         )
     fits: list[list[Fit]] = [[] for _ in problems]
     with ExitStack() as stack:

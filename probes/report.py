@@ -8,7 +8,7 @@ from typing import Any
 import altair as alt
 import vl_convert
 
-from ..lens.showing.charts import Chart
+from ..lens.showing.charts import GREY, Chart
 from ..lens.showing.display import NEGATIVE, POSITIVE, visible
 from .verdicts import NOT_SUPPORTED, SUPPORTED
 
@@ -35,7 +35,7 @@ def svg(chart: Figure | dict[str, Any]) -> str:
 
 
 def badge(verdict: str) -> str:
-    colour = {SUPPORTED: NEGATIVE, NOT_SUPPORTED: POSITIVE}.get(verdict, "#888888")
+    colour = {SUPPORTED: NEGATIVE, NOT_SUPPORTED: POSITIVE}.get(verdict, GREY)
     style = f"background:{colour}44;border-radius:4px;padding:1px 8px;white-space:nowrap"
     return f'<b style="{style}">{escape(verdict)}</b>'
 

@@ -151,3 +151,19 @@ def test_a_row_never_displaces_a_header_and_padding_follows_it():
     assert read("a.csv", "text,label\na, x\n") == [{"text": "a", "label": " x"}]
     frame = pd.DataFrame({"ids": [np.arange(3)], "text": ["a"]})
     assert [row.cells for row in read_rows(frame, ["text"])] == [{"text": "a"}]
+
+
+def test_without_a_header_no_row_is_lost_in_silence(caplog):
+    texts = ["First", "Second", "Third", "Fourth; with a semicolon", "Fifth"]
+    assert read("a.csv", "\n".join(texts), "1") == [{"1": text} for text in texts]
+    assert len(read("b.csv", "Reviews;\ngood;1\nbad;0\n", "12")) == 2
+    assert "left out as a title" in caplog.text and "Reviews" in caplog.text
+
+
+def test_linked_folders_of_a_corpus_are_read_once():
+    for name in ("corpus", "other"):
+        Path(name).mkdir()
+        Path(name, "a.txt").write_text(name)
+    Path("corpus/link").symlink_to("../other")
+    Path("other/loop").symlink_to("../corpus")
+    assert list(CorpusReader("corpus").texts()) == ["corpus", "other"]

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -233,3 +234,14 @@ def test_largest_is_topk(length, k):
     values, columns = largest(scores, k)
     assert torch.equal(values, scores.topk(k).values)
     assert torch.equal(scores.gather(1, columns), values)
+
+
+def test_numbers_from_a_table_and_a_load_in_inference_mode(tiny_folder):
+    with torch.inference_mode():
+        model = ls.load(tiny_folder)
+    one = np.int64(1)
+    given, plain = (
+        ls.run(model, "Hi there", record="neurons", layers=n, edits=ls.zero("L0H0", positions=n))
+        for n in (one, 1)
+    )
+    close(given["neurons"], plain["neurons"], 0)

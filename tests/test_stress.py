@@ -109,10 +109,41 @@ def test_a_note_survives_one_that_was_cut_short():
     assert ls.read_notes("model", ".") == {"L0N0": "first", "L0N1": "second"}
 
 
-@pytest.mark.parametrize("line", ["index big.txt", "probe big.csv", "ablate heads --task big.csv"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "index big.txt",
+        "probe big.csv",
+        "ablate heads --task big.csv",
+        "probe big.txt --format conllu",
+    ],
+)
 def test_one_huge_line_is_refused_before_it_is_tokenised(command, line):
     text = "word " * 10_000_000
     Path("big.txt").write_text(text)
     Path("big.csv").write_text(f"text,label,prompt,answer\n{text},a,{text},b\n")
     result = command(*line.split())
     assert result.status == 2 and "characters" in result.err and len(result.err) < 400
+
+
+@pytest.mark.parametrize(
+    ("line", "limit", "message"),
+    [
+        ("probe list.json", "lens.inputs.tables.MAX_JSON_CHARACTERS", "JSON Lines"),
+        ("probe words.conll", "probes.data.labelled.MAX_ITEMS", "limit of 20 labels"),
+        ("probe intent", "probes.layerwise.MAX_SCORES", "Labels times items"),
+        ("lens Hello --top-k 9", "lens.recording.MAX_TABLE_ROWS", "27 rows"),
+        ("attention Hello-there-you --head L0H0", "lens.recording.MAX_TABLE_ROWS", "a position"),
+        (
+            "ablate L0H0 --task task.csv --mode mean --reference corpus.txt",
+            "lens.ablation.MAX_REFERENCE_TOKENS",
+            "over 20 tokens",
+        ),
+    ],
+)
+def test_input_past_a_limit_is_refused(command, monkeypatch, line, limit, message):
+    Path("list.json").write_text('[{"text": "a word", "label": "a"}]')
+    Path("words.conll").write_text("word O\n" * 21)
+    monkeypatch.setattr(f"layerscope.{limit}", 20)
+    result = command(*line.split())
+    assert result.status == 2 and message in result.err

@@ -15,7 +15,7 @@ from ...models.decoder import Decoder
 from ...models.errors import InputError
 from ...models.sites import Site
 from ..batching import batches, watch
-from ..results.export import replacing
+from ..results.replacing import replacing
 from ..showing.progress import progress
 from .examples import Windows
 from .statistics import LayerStatistics

@@ -11,9 +11,8 @@ from jaxtyping import Int
 from safetensors.numpy import save_file
 
 from ...models.errors import InputError
-from ..inputs.corpus import MARGIN, Window
+from ..inputs.corpus import MARGIN, MAX_TOKENS, Window
 
-MAX_TOKENS = 500_000_000
 _WINDOWS_PER_PART = 4096
 
 

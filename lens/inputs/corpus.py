@@ -24,6 +24,7 @@ from .tables import TABLE_SUFFIXES, Table, read_rows, source_name
 log = logging.getLogger(__name__)
 
 Corpus = Table | Iterable[Table]
+MAX_TOKENS = 500_000_000
 MARGIN = 4  # a character has at most this many tokens
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
 _SENTENCE = re.compile(r"#\s*text\s*=\s*(.*)")  # in CoNLL-U
@@ -173,8 +174,16 @@ def _local_files(source: Location) -> list[str]:
         raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.")
     if not folder.is_dir():
         return [os.fspath(source)]
-    found = []
-    for parent, folders, names in os.walk(folder):
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
+
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # links may repeat a folder, or form a loop
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         # A workspace may lie inside the folder, and its results are no part of the corpus.
         if not {"manifest.json", "table.parquet"} <= set(names):

@@ -1,8 +1,9 @@
 """Opening users' files, which may be compressed or lie on the Hugging Face hub."""
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...models.errors import InputError
 from ..results.workspace import Location
 
 NOT_UTF8 = 'is not UTF-8 text. Save it as UTF-8; Excel calls that "CSV UTF-8".'
+MAX_LINE_CHARACTERS = 100_000_000
 _HUB = "hf://"
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
@@ -38,22 +40,36 @@ def hub_files(path: str) -> list[str]:
     return sorted(_HUB + name for name in found if not PurePath(name).name.startswith("."))
 
 
-def open_text(path: Location, newline: str | None = None) -> AbstractContextManager[Any]:
-    """Open a UTF-8 file. Failures while reading it name the file."""
-    return _opened(path, "rt", encoding="utf-8-sig", newline=newline)
+class _Text(io.TextIOWrapper):
+    """Iterating refuses a line past the limit before it has filled the memory."""
 
+    longest_line = MAX_LINE_CHARACTERS
 
-def open_binary(path: Location) -> AbstractContextManager[Any]:
-    return _opened(path, "rb")
+    def __next__(self) -> str:  # type: ignore[override]
+        if not (line := self.readline(self.longest_line + 1)):
+            raise StopIteration
+        if len(line) > self.longest_line:
+            raise ValueError(f"it has a line of over {self.longest_line:,} characters.")
+        return line
 
 
 @contextmanager
-def _opened(path: Location, mode: str, **options: Any) -> Iterator[Any]:
+def open_text(
+    path: Location, newline: str | None = None, longest_line: int = MAX_LINE_CHARACTERS
+) -> Iterator[io.TextIOWrapper]:
+    """Open a UTF-8 file. Failures while reading it name the file."""
+    with open_binary(path) as raw, _Text(raw, "utf-8-sig", newline=newline) as file:
+        file.longest_line = longest_line
+        yield file
+
+
+@contextmanager
+def open_binary(path: Location) -> Iterator[Any]:
     name = os.fspath(path) if is_on_hub(path) else str(Path(path).expanduser().absolute())
     # Left to itself, fsspec would also open a zip archive, and read only its first member.
-    options["compression"] = "infer" if name.lower().endswith(_COMPRESSED) else None
+    compression = "infer" if name.lower().endswith(_COMPRESSED) else None
     store = fsspec.filesystem("hf" if is_on_hub(path) else "file")
-    with _named_failures(path), store.open(name, mode, **options) as file:
+    with _named_failures(path), store.open(name, "rb", compression=compression) as file:
         yield file
 
 
@@ -61,7 +77,7 @@ def _opened(path: Location, mode: str, **options: Any) -> Iterator[Any]:
 def _named_failures(path: Location) -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.") from error

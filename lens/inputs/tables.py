@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,13 @@ import pyarrow.parquet
 
 from ...models.errors import InputError, excerpt
 from ..results.workspace import Location
-from .sources import NOT_UTF8, file_type, open_binary, open_text
+from .sources import MAX_LINE_CHARACTERS, NOT_UTF8, file_type, open_binary, open_text
+
+log = logging.getLogger(__name__)
 
 Table = Location | pd.DataFrame
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
-MAX_CELL_CHARACTERS = 100_000_000
+MAX_JSON_CHARACTERS = 500_000_000
 _SEPARATORS = ",\t;|"
 _LINES_ABOVE_HEADER, _HEADER_CHARACTERS = 50, 1_000_000
 _Record = tuple[int, dict[str, Any]]
@@ -108,7 +111,13 @@ def _json_records(path: Location) -> Iterator[_Record]:
     with open_text(path) as file:
         is_list = file.read(1024).lstrip().startswith("[")
         file.seek(0)
-        for line_number, text in enumerate([file.read()] if is_list else file, 1):
+        whole = file.read(MAX_JSON_CHARACTERS + 1) if is_list else ""
+        if len(whole) > MAX_JSON_CHARACTERS:
+            raise InputError(
+                f"{path} is one list of over {MAX_JSON_CHARACTERS:,} characters. Save it as JSON "
+                "Lines, which are read one at a time."
+            )
+        for line_number, text in enumerate([whole] if is_list else file, 1):
             try:
                 parsed = json.loads(text.strip() or "{}", parse_float=str, parse_int=str)
             except json.JSONDecodeError as error:
@@ -123,7 +132,7 @@ def _json_records(path: Location) -> Iterator[_Record]:
 
 
 def _separated_records(path: Location, required: Sequence[str]) -> Iterator[_Record]:
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
     n_above, separator, header = _find_header(path, required)
 
     def rows(quoted: bool) -> Iterator[tuple[int, list[str]]]:
@@ -150,7 +159,7 @@ def _separated_records(path: Location, required: Sequence[str]) -> Iterator[_Rec
     # Spreadsheets quote the cells of a tab-separated file. Most other programs do not, and there
     # a quotation mark read as syntax would swallow the rows that follow it.
     quoted = True
-    if separator == "\t":
+    if separator == "\t" or (separator == "\0" and file_type(path) == ".tsv"):
         try:
             quoted = not any("\t" in c and "\n" in c for _, cells in rows(True) for c in cells)
         except InputError:
@@ -170,10 +179,17 @@ def _numbered_columns(
     """The separator that cuts most lines into equally many cells. Titles above them have fewer."""
     shapes = Counter((sep, len(cells)) for _, sep, cells in readings if len(cells) > 1)
     separator, width = max(shapes, key=lambda s: (shapes[s], s[0] == "\t"), default=("\0", 1))
+    n_lines = len({number for number, _, cells in readings if any(map(str.strip, cells))})
+    if set(required) == {"1"} and 2 * shapes[separator, width] <= n_lines:
+        return -1, "\0", ["1"]  # one column, in which some texts have a comma or the like
     header = [str(number) for number in range(1, width + 1)]
     _match(os.fspath(path), header, required)
-    filled = (n for n, sep, cells in readings if sep == separator and any(cells[1:]))
-    return next(filled, 0) - 1, separator, header
+    first = next((n for n, sep, cells in readings if sep == separator and any(cells[1:])), 0)
+    above = [cells[0] for n, sep, cells in readings if n < first and sep == separator and cells]
+    if titles := [title for title in above if title.strip()]:
+        listed = ", ".join(map(excerpt, titles))
+        log.warning("%s: left out as a title, since only one cell is filled: %s", path, listed)
+    return first - 1, separator, header
 
 
 def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, list[str]]:

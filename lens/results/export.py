@@ -5,9 +5,7 @@ import json
 import math
 import os
 import re
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ...models.errors import InputError
+from .replacing import write_whole
 
 # A spreadsheet may trim leading space before it looks for a formula.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
@@ -65,21 +64,3 @@ def check_destination(path: Path) -> None:
 def write_table(table: pd.DataFrame, path: Path) -> None:
     check_destination(path)
     write_whole(path, FORMATS[path.suffix.lower()](table))
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which replaces the file only once it is whole."""
-    draft = path.with_name(f".draft-{secrets.token_hex(8)}")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -39,7 +39,7 @@ def lines(
         x=alt.X(
             f"{x}:O",
             scale=alt.Scale(domain=list(dict.fromkeys([*domain, *points[x].tolist()]))),
-            axis=_level_axis(),
+            axis=level_axis(),
         ),
         color=alt.Color("series:N", scale=alt.Scale(domain=names, range=colours), legend=legend),
     )
@@ -79,7 +79,7 @@ def bars(
     return alt.LayerChart(layer=layers, height=70 + 24 * len(rows))
 
 
-def _level_axis() -> alt.Axis:
+def level_axis() -> alt.Axis:
     return alt.Axis(labelAngle=0, labelOverlap=True)
 
 

@@ -28,8 +28,13 @@ def reporting_to(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield a function that takes the amount of work done since its last call."""
+def progress(
+    description: str, total: float, covers_inner: bool = True
+) -> Iterator[Callable[[float], None]]:
+    """Yield a function that takes the amount of work done since its last call.
+
+    A generator must not cover inner work: that would be whatever its caller does meanwhile.
+    """
     if _is_reporting.get():  # the outer task's bar covers this one
         yield lambda _: None
         return
@@ -64,7 +69,7 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
             reported, left = now, (now - started) * (1 - done) / done
             log.info("%s: %.0f%%, about %.0f s left", description, 100 * done, left)
 
-    _is_reporting.set(True)
+    _is_reporting.set(covers_inner)
     try:
         yield advance
     finally:

@@ -15,8 +15,11 @@ def spaced(prompt: str, answer: str) -> str:
     if not prompt or not answer or prompt[-1].isspace() or answer[0].isspace():
         return answer
     before, first = prompt[-1], answer[0]
-    # An opening bracket or quotation mark stands apart from the word before it.
-    closes = unicodedata.category(first) in ("Pc", "Pd", "Pe", "Pf", "Po")
+    # What opens a bracket, a quotation, a number or a name stands apart from the word before it.
+    begins = re.match(r"&|[@#]\w", answer) or (re.match(r"[-.]\d", answer) and not before.isdigit())
+    begins_quotation = first == '"' and prompt.count('"') % 2 == 0 and not before.isdigit()
+    is_mark = unicodedata.category(first) in ("Pc", "Pd", "Pe", "Pf", "Po")
+    closes = is_mark and not (begins or begins_quotation)
     opens = unicodedata.category(before) in ("Ps", "Pi") or re.search(r"(\w-|\s[\"'$])$", prompt)
     unspaced = unicodedata.name(first, "").startswith(_UNSPACED_SCRIPTS)
     if closes or opens or unspaced or (before.isdigit() and first.isdigit()):

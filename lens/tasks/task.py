@@ -218,6 +218,8 @@ def _encode(model: Decoder, row: Row, exact_answers: bool, bos: bool | None) -> 
         threshold = int(cells["threshold"])
         branches = [Branch(ids, 1.0 if n > threshold else -1.0) for n, ids in enumerate(years)]
         ids, donor = tokenizer.encode([prompt, corrupted], bos)
+        for sequence in (ids, donor):
+            check_fits(model, sequence + max(years, key=len)[:-1], f"The prompt of {row.place},")
         return Example(ids, branches, donor=donor)
     answers = [cells[role] for role in ("answer", "foil") if cells[role]]
 

@@ -109,6 +109,6 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
     }
     if is_kept:
         table = pd.DataFrame({"outcome": [json.dumps(row)]})
-        table.attrs = {**manifest(), **study.identity}
+        table.attrs.update(manifest() | study.identity)
         store.save(table)
     return row

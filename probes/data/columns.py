@@ -10,7 +10,8 @@ from ...lens.inputs.sources import open_text
 from ...lens.results.workspace import Location
 from ...lens.tasks.answers import spaced
 from ...models.errors import InputError, excerpt
-from .labelled import Label, Passage, word_spans
+from ...models.tokenizer import MAX_CHARACTERS
+from .labelled import Label, Passage, check_items, word_spans
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +62,8 @@ def _column(path: Location, given: str | None, width: int, default: int) -> int:
 
 
 def _sentences(path: Location) -> Iterator[_Sentence]:
-    width = 0
-    with open_text(path) as file:
+    width = n_words = 0
+    with open_text(path, longest_line=MAX_CHARACTERS) as file:
         for is_blank, lines in groupby(enumerate(file, 1), lambda line: line[1].isspace()):
             sentence = None
             for number, line in () if is_blank else lines:
@@ -80,5 +81,6 @@ def _sentences(path: Location) -> Iterator[_Sentence]:
                             f"reads {excerpt(line)}."
                         )
                     sentence.rows.append(cells)
+                    check_items(path, n_words := n_words + 1)
             if sentence:
                 yield sentence

@@ -44,8 +44,7 @@ class Labelled:
         kept, n_items = [], 0
         for passage in passages:
             kept.append(passage)
-            if (n_items := n_items + len(passage.labels)) > MAX_ITEMS:
-                raise InputError(f"{name} has more than the limit of {MAX_ITEMS:,} labels.")
+            check_items(name, n_items := n_items + len(passage.labels))
         return cls(name, kept, is_grouped)
 
     @cached_property
@@ -58,6 +57,11 @@ class Labelled:
 
     def words(self, item: Item) -> list[str]:
         return [self.passages[item.passage].text[start:end] for start, end in item.spans]
+
+
+def check_items(source: object, n_items: int) -> None:
+    if n_items > MAX_ITEMS:
+        raise InputError(f"{source} has more than the limit of {MAX_ITEMS:,} labels.")
 
 
 def word_spans(words: Sequence[str], written: str | None, rebuilt: str) -> tuple[str, list[Span]]:

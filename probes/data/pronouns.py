@@ -41,9 +41,9 @@ _LINKS = (" because ", ", and later ", ", although ", ". Afterwards ", ", but th
 _ENDINGS = ("left early.", "felt tired.", "had no money.", "went to bed.", "said nothing.")
 
 
-def sample_references(count: int = 400) -> list[Reference]:
+def sample_references() -> list[Reference]:
     """Model-written templates, in which gender or number settles who is meant."""
-    return list(islice(_generate(Random(0)), count))
+    return list(islice(_generate(Random(0)), 400))
 
 
 def _generate(random: Random) -> Iterator[Reference]:

@@ -10,6 +10,7 @@ from conllu.exceptions import ParseException
 from ...lens.inputs.sources import open_text
 from ...lens.results.workspace import Location
 from ...models.errors import InputError
+from ...models.tokenizer import MAX_CHARACTERS
 from .labelled import Label, Passage, Span, word_spans
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ _Words = list[tuple[conllu.Token, Span]]
 def read_treebank(path: Location, label: str, group: str | None = None) -> Iterator[Passage]:
     """`group` is the key of a comment, which holds until the next comment with that key."""
     number, n_unlabelled, current, random = 0, 0, None, Random(0)
-    with open_text(path) as file:
+    with open_text(path, longest_line=MAX_CHARACTERS) as file:
         try:
             for sentence in conllu.parse_incr(file):
                 if group:

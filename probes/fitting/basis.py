@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...models.layers import linear
+from ...models.products import linear
 
 _ROWS_AT_ONCE, _BLOCK = 2048, 256
 _NEGLIGIBLE = 1e-7  # as a share of the largest variance: float32's rounding

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...models.layers import linear
+from ...models.products import linear
 from .basis import Basis
 
 Weights = Float[Tensor, "label column"]

@@ -17,7 +17,7 @@ from ...lens.sub_updates import N_DOMINANT
 from ...lens.weights import largest, layer_values, value_norms
 from ...models.call import Activations
 from ...models.decoder import Decoder
-from ...models.layers import linear
+from ...models.products import linear
 from ...models.sites import Site
 from .measures import Measures
 

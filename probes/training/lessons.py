@@ -10,12 +10,11 @@ import pandas as pd
 import tokenizers
 import torch
 
-from ...lens.inputs.corpus import CorpusReader
+from ...lens.inputs.corpus import MAX_TOKENS, CorpusReader
 from ...models.errors import InputError, check_range
 from ...models.tokenizer import Tokenizer
 from ...models.training import Sequences
 
-MAX_TOKENS = 500_000_000
 _END = "<|endoftext|>"
 _TOKENIZER_CHARACTERS = 20_000_000
 _VALIDATION_ONE_IN, _MOST_VALIDATION_TOKENS = 20, 32_768

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...lens.inputs.corpus import Corpus, CorpusReader
-from ...lens.results.export import replacing, write_whole
+from ...lens.results.replacing import replacing, write_whole
 from ...lens.results.workspace import Location, describe, finish
 from ...lens.showing.progress import progress
 from ...models.checkpoints.loading import load, pick_device

@@ -32,7 +32,15 @@ for commands in (
 class _Notes(logging.Handler):
     """Notes quote users' text, so they are escaped like everything else that is printed."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:  # a file that is read twice would warn twice
+            if record.getMessage() in self._warned:
+                return
+            self._warned.add(record.getMessage())
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         print(prefix + visible(record.getMessage()), file=sys.stderr, flush=True)
 
