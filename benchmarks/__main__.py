@@ -3,7 +3,7 @@ import argparse
 import torch
 import transformers
 
-from . import indexing, probing, recording, running, sweeps
+from . import harness, indexing, probing, recording, running, sweeps
 
 JOBS = {
     job.__name__: job
@@ -23,6 +23,7 @@ if unknown := set(names) - set(JOBS):
     parser.error(f"no such job: {min(unknown)}")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+print(f"Large float32 products run at {harness.matmul_rate() / 1e9:.0f} GFLOP/s here.\n")
 print("| job | layerscope | peer | its cost | ratio |\n| --- | --- | --- | --- | --- |")
 with torch.no_grad():
     for name in names:

@@ -13,7 +13,8 @@ import torch
 import transformers
 
 import layerscope as ls
-from layerscope.models.layers import linear
+from layerscope.models.layers import Linear
+from layerscope.models.products import linear
 from layerscope.probes.data.labelled import SAMPLES
 
 GPT2 = "openai-community/gpt2"
@@ -64,10 +65,22 @@ def check_agreement(peer: str, theirs: object, ours: object, tolerance: float = 
         raise SystemExit(f"{peer} and layerscope disagree by {gap:.2g}")
 
 
-def matmul_share(model: ls.Decoder, n_tokens: float, cost: Cost) -> str:
-    """For work that passes so many tokens through all of the blocks."""
-    operations = 2 * n_tokens * sum(weight.numel() for weight in model.blocks.parameters())
-    return f" ({operations / cost.seconds / matmul_rate(model.dtype):.0%} of the matmul rate)"
+def timed_products(
+    model: ls.Decoder, work: Callable[[], object], repeats: int = 1
+) -> tuple[Cost, object, str]:
+    """Also says how near the work is to the limit, counting only the blocks' weight matrices."""
+    operations = 0
+
+    def count(module: Linear, _: object, outputs: torch.Tensor) -> None:
+        nonlocal operations
+        operations += 2 * outputs.numel() * module.weight.shape[1]
+
+    hooks = [m.register_forward_hook(count) for m in model.modules() if isinstance(m, Linear)]
+    cost, result = timed(work, repeats)
+    for hook in hooks:
+        hook.remove()
+    share = operations / repeats / cost.seconds / matmul_rate(model.dtype)
+    return cost, result, f" ({share:.0%} of the matmul rate)"
 
 
 def report(job: str, ours: Cost, peer: str, theirs: Cost) -> None:

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 import layerscope as ls
-from layerscope.lens.batching import batches
+from layerscope.lens.batching import batches, watch
 from layerscope.lens.index.scanning import Scan
 from layerscope.lens.index.tokens import CorpusTokens
 from layerscope.lens.inputs.corpus import CorpusReader
+from layerscope.lens.recording import choose_sites
 
-from .harness import CORPUS, GPT2, check_agreement, matmul_share, report, timed
-from .recording import neuron_readers
+from .harness import CORPUS, GPT2, check_agreement, report, timed, timed_products
+from .recording import readers
 
 _TOP_K = 20
 
@@ -25,6 +26,14 @@ def _ours(model: ls.Decoder, tokens: CorpusTokens, scratch: Path) -> Scan:
     scan = Scan(model, tokens, list(range(model.config.n_layers)), _TOP_K, 0, checkpoint)
     scan.read(tokens.share(0, 1), None)
     return scan
+
+
+def _bare_pass(model: ls.Decoder, tokens: CorpusTokens) -> None:
+    """The least that any index could cost."""
+    sites = choose_sites(model.config, "neurons")
+    for _, sequences in tokens.parts(tokens.share(0, 1)):
+        for batch in batches(model, sequences):
+            watch(model, batch, sites, lambda *_: None)
 
 
 def _running_top_k(read, model: ls.Decoder, tokens: CorpusTokens) -> torch.Tensor:
@@ -54,11 +63,12 @@ def index() -> None:
         with TemporaryDirectory() as folder:
             windows = CorpusReader(CORPUS, max_tokens=40_000).windows(model, 128)
             tokens = CorpusTokens(windows, Path(folder))
-            ours, scan = timed(partial(_ours, model, tokens, Path(folder)))
+            ours, scan, share = timed_products(model, partial(_ours, model, tokens, Path(folder)))
+            bare, _, bare_share = timed_products(model, partial(_bare_pass, model, tokens))
             layers = scan.statistics.values()
-            job = f"Index pass, {tokens.n_tokens:,} tokens, {dtype}"
-            job += matmul_share(model, tokens.n_tokens, ours)
-            for peer, read in neuron_readers(model.dtype).items():
+            job = f"Index pass, {tokens.n_tokens:,} tokens, {dtype}{share}"
+            report(job, ours, f"our pass, keeping nothing{bare_share}", bare)
+            for peer, read in readers("neurons", model.dtype).items():
                 theirs, maxima = timed(partial(_running_top_k, read, model, tokens))
                 if dtype == "float32":
                     found = torch.stack([each.summary()["maximum"] for each in layers])

@@ -1,4 +1,4 @@
-"""Probing 13 layers for part of speech, beside `transformers` and scikit-learn."""
+"""Probing 13 layers for part of speech, beside each peer with scikit-learn."""
 
 from bisect import bisect_left
 from functools import partial, reduce
@@ -15,17 +15,18 @@ from layerscope.probes.data.reading import Reading
 from layerscope.probes.fitting.basis import Basis
 from layerscope.probes.fitting.logistic import LogisticFitter
 
-from .harness import DATA, GPT2, Cost, check_agreement, load_peer, report, timed
+from .harness import DATA, GPT2, Cost, check_agreement, report, timed
+from .recording import readers
 
 _C = 0.01
 _SAMPLED_LAYERS = (0, 4, 8, 12)  # of the 13; scikit-learn's time is scaled from these
 _SEARCHED = (0.003, 0.01, 0.03)  # the fewest values that our search tries
 
 
-def _hidden_states(data) -> tuple[np.ndarray, list[int]]:
+def _hidden_states(read, data) -> tuple[np.ndarray, list[int]]:
     """Each word's last token, from batches sorted by length."""
-    peer, tokenizer = load_peer(GPT2).transformer, transformers.AutoTokenizer.from_pretrained(GPT2)
-    tokenizer.pad_token, peer.ln_f = tokenizer.eos_token, torch.nn.Identity()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+    tokenizer.pad_token = tokenizer.eos_token
     passages = sorted(data.passages, key=lambda passage: len(passage.text))
     states, rows = [], []
     for start in range(0, len(passages), 32):
@@ -40,8 +41,9 @@ def _hidden_states(data) -> tuple[np.ndarray, list[int]]:
                 (each.name, passage.is_test, passage.text[slice(*each.spans[0])])
                 for each in passage.labels
             ]
-        hidden = peer(torch.tensor(encoded.input_ids), output_hidden_states=True, use_cache=False)
-        states.append(torch.stack(hidden.hidden_states)[:, *zip(*picks, strict=True)])
+        hidden = {}
+        read(torch.tensor(encoded.input_ids), hidden.__setitem__)
+        states.append(torch.stack([each[*zip(*picks, strict=True)] for each in hidden.values()]))
     return torch.cat(states, dim=1).numpy(), rows
 
 
@@ -77,7 +79,14 @@ def probes() -> None:
         whole, _ = timed(
             lambda: ls.probe(ls.load(GPT2, device="cpu"), name, test=test, workspace=workspace)
         )
-    recording, (states, rows) = timed(lambda: _hidden_states(Reading().labelled(name, test)))
+    recordings, states = {}, None
+    for peer, read in readers("residual").items():
+        recordings[peer], (found, rows) = timed(
+            lambda read=read: _hidden_states(read, Reading().labelled(name, test))
+        )
+        if states is not None:
+            check_agreement(peer, found[:, ::100], states[:, ::100])
+        states = found
     names, is_test, words = map(np.array, zip(*rows, strict=True))
     labels, types = (np.unique(each, return_inverse=True)[1] for each in (names, words))
     control = np.random.default_rng(0).choice(labels, types.max() + 1)[types][~is_test]
@@ -103,6 +112,7 @@ def probes() -> None:
         reduce(Cost.then, each).times(factor) for each in zip(*seconds, strict=True)
     )
     report(f"Fitting 13 layers of {name} at one penalty", ours, "scikit-learn (4 sampled)", plain)
-    job, peer = "`probe`, with its penalty search and control task", "transformers and scikit-learn"
-    report(job, whole, f"{peer}, with both", recording.then(plain).then(extra))
-    report(job, whole, f"{peer}, with neither", recording.then(plain))
+    job = "`probe`, with its penalty search and control task"
+    for peer, recording in recordings.items():
+        report(job, whole, f"{peer} and scikit-learn, with both", recording.then(plain).then(extra))
+        report(job, whole, f"{peer} and scikit-learn, with neither", recording.then(plain))

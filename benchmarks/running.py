@@ -10,7 +10,7 @@ import torch
 
 import layerscope as ls
 
-from .harness import GPT2, check_agreement, load_peer, report, save_llama, timed
+from .harness import GPT2, Cost, check_agreement, load_peer, report, save_llama, timed
 
 _PROMPT = "The history of the city begins in"
 _OURS = f"""
@@ -18,15 +18,32 @@ import layerscope as ls
 run = ls.run(ls.load(device="cpu"), {_PROMPT!r}, record="resid_post")
 print(float(run["resid_post", 5][0, -1, 0]))
 """
-_THEIRS = f"""
-import os; os.environ["HF_HUB_OFFLINE"] = "1"
-import torch
+_OFFLINE = (
+    'import os; os.environ["HF_HUB_OFFLINE"] = "1"\nimport torch; torch.set_grad_enabled(False)'
+)
+_THEIRS = {
+    "TransformerLens": f"""
+from transformer_lens.model_bridge import TransformerBridge
+model = TransformerBridge.boot_transformers({GPT2!r}, device="cpu")
+_, cache = model.run_with_cache(
+    {_PROMPT!r}, names_filter=lambda name: name.endswith("resid_post"), return_type=None
+)
+print(float(cache["blocks.5.hook_resid_post"][0, -1, 0]))
+""",
+    "nnsight": f"""
+import nnsight
+model = nnsight.TransformersModel({GPT2!r}, task="text-generation", device="cpu", dispatch=True)
+with model.trace(model.tokenizer.bos_token + {_PROMPT!r}):
+    states = nnsight.save([model.transformer.h[n].output for n in range(12)])
+print(float(states[5][0, -1, 0]))
+""",
+    "transformers": f"""
 from transformers import AutoModel, AutoTokenizer
 tokenizer, model = AutoTokenizer.from_pretrained({GPT2!r}), AutoModel.from_pretrained({GPT2!r})
-with torch.no_grad():
-    ids = tokenizer(tokenizer.bos_token + {_PROMPT!r}, return_tensors="pt")
-    print(float(model(**ids, output_hidden_states=True).hidden_states[6][0, -1, 0]))
-"""
+ids = tokenizer(tokenizer.bos_token + {_PROMPT!r}, return_tensors="pt")
+print(float(model(**ids, output_hidden_states=True).hidden_states[6][0, -1, 0]))
+""",
+}
 _PEAK = 'print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 / 1e9)'
 _MEMORY = """
 import sys, layerscope as ls
@@ -38,46 +55,54 @@ print(before, peak(), sum(weight.nbytes for weight in model.parameters()))
 
 
 def _python(script: str, *arguments: object) -> list[float]:
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    return list(map(float, subprocess.run(command, capture_output=True, check=True).stdout.split()))
+    """From a file, since nnsight reads its caller's source."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "script.py").write_text(script)
+        command = [sys.executable, Path(folder, "script.py"), *map(str, arguments)]
+        printed = subprocess.run(command, capture_output=True, check=True).stdout
+    return list(map(float, printed.split()))
 
 
 def generation() -> None:
+    import nnsight
     from transformer_lens.model_bridge import TransformerBridge
 
     bridge = TransformerBridge.boot_transformers(GPT2, device="cpu")
-    model, peer = ls.load(GPT2, device="cpu"), load_peer(GPT2)
+    traced = nnsight.TransformersModel(GPT2, task="text-generation", device="cpu", dispatch=True)
+    model, plain = ls.load(GPT2, device="cpu"), load_peer(GPT2)
+    options = {"max_new_tokens": 100, "do_sample": False}
+
+    def trace(ids: torch.Tensor) -> torch.Tensor:
+        with traced.generate(ids, **options) as tracer:
+            generated = tracer.result.save()
+        return generated
+
+    peers = {
+        "TransformerLens": partial(bridge.generate, **options, verbose=False),
+        "nnsight": trace,
+        "transformers": lambda ids: plain.generate(ids, attention_mask=1 + 0 * ids, **options),
+    }
     for n_prompts in (1, 8):
-        ids = ls.run(
-            model,
-            [
-                _PROMPT.replace("city", word)
-                for word in "city game war church club band law town".split()[:n_prompts]
-            ],
-        ).ids
+        words = "city game war church club band law town".split()[:n_prompts]
+        ids = ls.run(model, [_PROMPT.replace("city", word) for word in words]).ids
         ours, table = timed(partial(ls.generate, model, ids, max_new_tokens=100), repeats=3)
-        options = {
-            "attention_mask": torch.ones_like(ids),
-            "max_new_tokens": 100,
-            "do_sample": False,
-        }
-        theirs, expected = timed(partial(peer.generate, ids, **options), repeats=3)
-        check_agreement("transformers", expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
-        report(f"100 greedy tokens, batch of {n_prompts}", ours, "transformers", theirs)
-        theirs, expected = timed(
-            partial(bridge.generate, ids, max_new_tokens=100, do_sample=False, verbose=False)
-        )
-        check_agreement("TransformerLens", expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
-        report(f"100 greedy tokens, batch of {n_prompts}", ours, "TransformerLens", theirs)
+        for peer, generate in peers.items():
+            theirs, expected = timed(partial(generate, ids), repeats=3)
+            check_agreement(peer, expected[:, ids.shape[1] :], table["ids"].tolist(), 0)
+            report(f"100 greedy tokens, batch of {n_prompts}", ours, peer, theirs)
 
 
 def startup() -> None:
-    (ours, found), (theirs, expected) = (
-        timed(partial(_python, s + _PEAK), repeats=5) for s in (_OURS, _THEIRS)
-    )
-    check_agreement("transformers", expected[0], found[0])
-    ours, theirs = ours._replace(gigabytes=found[1]), theirs._replace(gigabytes=expected[1])
-    report("A new process to its first recorded prompt", ours, "transformers, offline", theirs)
+    def process(script: str) -> tuple[Cost, list[float]]:
+        cost, (*printed, peak) = timed(partial(_python, f"{script}\n{_PEAK}"), repeats=5)
+        return cost._replace(gigabytes=peak), printed
+
+    job, (ours, found) = "A new process to its first recorded prompt", process(_OURS)
+    for peer, script in _THEIRS.items():
+        theirs, expected = process(_OFFLINE + script)
+        check_agreement(peer, expected, found)
+        report(job, ours, f"{peer}, offline", theirs)
+    report(job, ours, "`import torch` alone", process("import torch")[0])
 
 
 def loading() -> None:

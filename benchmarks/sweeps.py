@@ -14,7 +14,7 @@ from layerscope.lens.inputs.corpus import CorpusReader
 from layerscope.lens.tasks.task import Columns, read_task
 from layerscope.probes.data.labelled import SAMPLES
 
-from .harness import GPT2, check_agreement, load_peer, matmul_share, report, save_llama, timed
+from .harness import GPT2, check_agreement, load_peer, report, save_llama, timed, timed_products
 
 ONE_PROMPT = pd.DataFrame(
     {"prompt": ["When John and Mary went to the shops, John gave the bag to"]}
@@ -29,9 +29,8 @@ def _compare(title: str, name: str, kind: str, task, n_looped: int, n_batched: i
     model = ls.load(name, device="cpu")
     sweep = partial(ls.ablate, model, task=task, positions="all" if kind == "heads" else "last")
     sweep("L0MLP")
-    seconds, table = timed(partial(sweep, kind))
-    if kind == "neurons":  # an edit reruns one token, from the layer after its own
-        title += matmul_share(model, len(table) * (1 - 1 / model.config.n_layers) / 2, seconds)
+    seconds, table, share = timed_products(model, partial(sweep, kind))
+    title += share
     scores = torch.tensor((table["baseline"] + table["effect"]).to_numpy())
     units = [(each.layer, *each.unit) for each in map(Component.parse, table["component"])]
     examples = read_task(model, task, Columns()).examples
@@ -98,8 +97,10 @@ def top() -> None:
         ("def add(a, b): return a +", "b", ""),
     ):
         task = pd.DataFrame([{"prompt": prompt, "answer": answer, "foil": foil}])
-        seconds, found = timed(partial(ls.ablate, model, "neurons", task, top=20))
+        seconds, found, share = timed_products(
+            model, partial(ls.ablate, model, "neurons", task, top=20)
+        )
         exhaustive, table = timed(partial(ls.ablate, model, "neurons", task))
         true = table["component"][table["effect"].abs().nlargest(20).index]
         title = f"`--top 20` on {prompt!r}: {len({*true} & {*found['component']})} of 20 found"
-        report(title, seconds, "layerscope's full sweep", exhaustive)
+        report(title + share, seconds, "layerscope's full sweep", exhaustive)
