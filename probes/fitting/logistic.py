@@ -19,7 +19,7 @@ _FIRST_TRIED = _STRENGTHS.index(0.01)
 
 # A fit ends when its last steps together gain less than this share of the objective. Small
 # problems cost little, so they go on for longer.
-_TOLERANCE_PER_ITEM, _TOLERANCES = 2e-9, (1e-7, 5e-5)
+_TOLERANCE_PER_SQUARED_ITEMS, _TOLERANCES = 8e-14, (1e-8, 5e-5)
 _SEARCH_TOLERANCE = 1e-2
 # The doubt lies with a few items, so most directions curve much less than its mean suggests.
 _USUAL_CURVATURE = 0.1
@@ -63,7 +63,7 @@ class LogisticFitter:
 
     def fit(self, c: float) -> Weights:
         least, most = _TOLERANCES
-        tolerance = min(max(_TOLERANCE_PER_ITEM * len(self._labels), least), most)
+        tolerance = min(max(_TOLERANCE_PER_SQUARED_ITEMS * len(self._labels) ** 2, least), most)
         self._weights = self._solve(slice(None), c, tolerance)
         return self._weights
 
@@ -80,7 +80,9 @@ class LogisticFitter:
 
         def evaluate(weights: Weights, logits: Logits) -> tuple[float, Logits]:
             logs = logits.log_softmax(dim=0)
-            loss = -logs.gather(0, labels).mean() + (penalty * weights**2).sum() / 2
+            # Summed in float64, or the last steps' gains would be lost in rounding.
+            fit, size = (t.cpu().double() for t in (logs.gather(0, labels), penalty * weights**2))
+            loss = size.sum() / 2 - fit.mean()
             return float(loss), logs.clamp_(min=-40).exp_()  # subnormal numbers are slow
 
         logits, memory = self._logits(weights, items), _Memory()
