@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -22,7 +23,7 @@ from .results.workspace import Location, describe, finish
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.tree import Example
-from .tasks.task import Columns, Task, corpus_task, read_task
+from .tasks.task import Columns, Task, corpus_task, one_row, read_task
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +64,15 @@ def ablate(
     `components` holds names such as `"L9H9"` and groups such as `"heads"`. The score is a `task`'s
     metric or the loss on a `corpus`, unless `metric` is `"kl"` or a function. The mode `mean`
     averages a `reference` corpus, by default the prompts; `resample` copies from a `donor`,
-    `"corrupted"` or `"other"`. `prompt`, `answer`, `foil` and `corrupted` name a table's columns.
+    `"corrupted"` or `"other"`. `prompt`, `answer`, `foil` and `corrupted` name a table's columns,
+    or with no task and no corpus are the texts themselves.
     """
     check_choice("mode", mode, ("zero", "mean", "resample"))
     if isinstance(metric, str):
         check_choice("metric", metric, ("task", "kl", "loss"))
-    if (task is None) == (corpus is None):
-        raise InputError("Give either a task or a corpus to score.")
+    is_written = task is None and corpus is None and prompt != "prompt" and answer != "answer"
+    if (task is None) == (corpus is None) and not is_written:
+        raise InputError("Give one thing to score: a task, a corpus, or a prompt and its answer.")
     reads_text = corpus is not None or reference is not None
     has_text_options = (context, documents, text) != (None, "paragraphs", "text")
     has_columns = (prompt, answer, foil, corrupted) != ("prompt", "answer", None, None)
@@ -78,16 +81,18 @@ def ablate(
     check_pairing("A donor", donor, "the mode `resample`", mode == "resample")
     check_pairing("`top`", top is not None, "single components, not `together`", not together)
     check_pairing("`context`, `documents` or `text`", has_text_options, "a corpus", reads_text)
-    check_pairing("A column's name", has_columns, "a task", task is not None)
+    check_pairing("A column's name", has_columns, "a task", corpus is None)
     names = [components] if isinstance(components, str) else list(components)
     chosen = find_components(model.config, names, layers)
     columns = Columns(prompt=prompt, answer=answer, foil=foil, corrupted=corrupted)
     context = min(DEFAULT_CONTEXT, model.config.context) if context is None else context
     corpus_names = None
-    if task is not None:
-        scored = read_task(
-            model, task, columns, positions, rows, exact_answers=exact_answers, bos=bos, seed=seed
-        )
+    read = partial(read_task, positions=positions, rows=rows, bos=bos, seed=seed)
+    if is_written:
+        scored = read(model, one_row(columns), Columns(), exact_answers=exact_answers)
+        scored = replace(scored, name="")
+    elif task is not None:
+        scored = read(model, task, columns, exact_answers=exact_answers)
     else:
         assert corpus is not None
         reader = CorpusReader(corpus, documents, text)

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from random import Random
 
@@ -93,6 +94,17 @@ class Problem:
         is_decimal = not any("." in label for label in labels) and any(
             "," in label and not _THOUSANDS.fullmatch(label) for label in labels
         )
+        dotted = [label for label in labels if "." in label]
+        if (
+            dotted
+            and all(_THOUSANDS.fullmatch(label.replace(".", ",")) for label in dotted)
+            and any(re.fullmatch(r"[-+]?\d{3}", label) for label in labels)
+        ):
+            raise InputError(
+                f"{self._place(labels.index(dotted[0]))}, has the label {excerpt(dotted[0])}, "
+                "whose point may mark thousands. Save the numbers with no mark for thousands or, "
+                "if these are decimals, with a fourth decimal place."
+            )
         for item, label in enumerate(labels):
             written = label.replace(",", ".") if is_decimal else label
             if not (_NUMBER.fullmatch(written) and math.isfinite(float(written))):
@@ -127,12 +139,19 @@ class Problem:
             )
         spellings: dict[str, str] = {}
         for number, (_, spans, label) in enumerate(items):
-            gist = plain(label).rstrip(".")
+            gist = re.sub(r"(?<=\d)[.,]0+$", "", plain(label)).rstrip(".")
             if not spans and (first := spellings.setdefault(gist, label)) != label:
                 raise InputError(
                     f"{self._place(number)}, has the label {excerpt(label)}, and an earlier row "
                     f"has {excerpt(first)}. Spell them alike, or rename one if they differ."
                 )
+        counts = Counter(item.label for item in items)
+        listed = ", ".join(f"{excerpt(label)} ({n:,})" for label, n in counts.most_common(6))
+        log.info("%s has %d labels: %s%s", name, len(counts), listed, ", …" * (len(counts) > 6))
+        lone = [n for n, item in enumerate(items) if counts[item.label] == 1]
+        if lone and not self.data.n_spans:
+            first = f"{excerpt(items[lone[0]].label)} in {self._place(lone[0])}"
+            log.warning("Labels that only one row has: %d (first: %s)", len(lone), first)
         return known
 
     def _numbered(self) -> np.ndarray:

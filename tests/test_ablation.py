@@ -1,5 +1,7 @@
 """Sweeps, against one full rerun for each edit."""
 
+import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from scipy import stats
 
 import layerscope as ls
 from layerscope.lens.results.intervals import mean_of, ratio_interval
+from layerscope.lens.results.reproducing import command_for
 from layerscope.lens.tasks.answers import spaced
 from tiny import TASK, TEXTS, close
 
@@ -171,3 +174,14 @@ def test_intervals_are_students_and_at_least_wilsons(n):
     assert (low, high) == approx(stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4)
     wilson = stats.binomtest(n, n).proportion_ci(method="wilson")
     assert mean_of(np.ones(n, bool))[1:] == approx(wilson, abs=1e-4)
+
+
+def test_padded_answers_and_a_prompt_written_out_score_as_the_clean_table(tiny, command):
+    row = TASK.iloc[0].to_dict()
+    expected = ls.ablate(tiny, "heads", TASK[:1])["effect"].tolist()
+    padded = TASK[:1].assign(answer=row["answer"] + " ")
+    close(ls.ablate(tiny, "heads", padded)["effect"].tolist(), expected, 0)
+    written = ls.ablate(tiny, "heads", **row)
+    close(written["effect"].tolist(), expected, 0)
+    again = command(*shlex.split(command_for(written.attrs))[1:], "--json")
+    close([each["effect"] for each in json.loads(again.out)], expected)

@@ -86,7 +86,7 @@ def test_help_needs_no_torch_and_the_library_no_streamlit():
         (["ablate", "L0H4", "--task", "ioi"], "L0H4 is out of range"),
         (["ablate", "L3MLP", "--task", "ioi"], "layers 0-2"),
         (["ablate", "head", "--task", "ioi"], "not one of heads"),
-        (["ablate", "heads"], "a task or a corpus"),
+        (["ablate", "heads"], "a task, a corpus"),
         (["ablate", "heads", "--task", "oio"], "neither a file nor one of: ioi"),
         (["ablate", "heads", "--task", "ioi", "--layers", "2-1"], "does not name layers"),
         (["index", "blank.txt"], "corpus is empty"),

@@ -241,11 +241,25 @@ def test_an_uploaded_file_becomes_a_probe(page):
     expect(page.locator(".vega-embed")).to_contain_text("intent")
 
 
+def test_a_ridge_upload_with_decimal_commas_shows_its_warnings_and_its_mistakes(page):
+    page.goto("/probes?tab=New probe")
+    content = "text;label\nno label;\n" + "".join(f"text {n};{n},5\n" for n in range(40))
+    upload = {"name": "amounts.csv", "mimeType": "text/csv", "buffer": content.encode()}
+    page.locator("input[type=file]").set_input_files(upload)
+    expect(page.locator("[data-testid=stMain]")).to_contain_text(re.compile(r"\dB|KB"))
+    page.get_by_role("combobox", name="Kind").click()
+    page.get_by_role("option", name="ridge").click()
+    page.get_by_role("button", name="Fit").click()
+    expect(page.locator(".ls-error")).to_contain_text("label: 1 (first: amounts.csv, row 2)")
+    page.get_by_text("Mistakes").click()
+    expect(page.locator(".ls-mistakes")).to_contain_text(",5")
+
+
 @pytest.mark.parametrize(
     ("sweep", "marks", "count"),
     [
         ("ablate-dataframe-3", ".ls-grid a", 12),
-        ("ablate-dataframe-2", ".mark-rect.role-mark path", 15),
+        ("ablate-dataframe-2", ".mark-rect.role-mark path", 20),
         ("ablate-dataframe", ".mark-symbol.role-mark path", 4),
         ("patch-ioi", ".ls-grid tbody tr", 3),
     ],
@@ -263,6 +277,7 @@ def test_a_typed_sweep_downloads_and_its_command_reproduces_it(page, command):
     enter(page, "A header, and then a row on each line", "prompt,answer\n=1+1 <s>,is\nThe cat,sat")
     page.get_by_role("button", name="Run", exact=True).click()
     expect(page).to_have_url(re.compile("sweep=ablate-typed-csv"))
+    expect(page.get_by_text("The first row scores")).to_be_visible()
     page.locator("a[title^='L2H3']").click()
     expect(page.locator(".ls-picked")).to_contain_text("L2H3")
     expect(page.locator(".ls-tall")).to_contain_text("=1+1 <s>")

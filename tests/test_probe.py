@@ -138,7 +138,7 @@ def test_copies_and_documents_stay_on_one_side():
         (lambda data: data.assign(label="cat"), "only one label"),
         (lambda data: data.assign(label=range(100)), "right column"),
         (lambda data: data[:3], "too few"),
-        (lambda data: data.assign(label=["", *data["label"][1:]]), "row 1, has an empty 'label'"),
+        (lambda data: data.assign(label=["1", "1,0"] * (len(data) // 2)), "Spell them alike"),
         (
             lambda data: data.assign(label=[*data["label"][1:], "Cat"]),
             "row 100, has the label 'Cat'",
@@ -280,3 +280,14 @@ def test_decimal_commas_give_the_same_ridge_and_thousands_are_refused(tiny):
     pd.testing.assert_frame_equal(*(ls.probe(tiny, each, kind="ridge") for each in (data, commas)))
     with pytest.raises(ls.InputError, match="row 1, has the label '1,234'"):
         ls.probe(tiny, data.assign(label=["1,234", *range(39)]), kind="ridge")
+    with pytest.raises(ls.InputError, match="may mark thousands"):
+        ls.probe(tiny, data.assign(label=["1.954", *range(655, 694)]), kind="ridge")
+
+
+def test_rows_with_no_text_or_label_are_left_out_and_a_stray_label_is_named(tiny, caplog):
+    clean = pd.DataFrame({"text": [f"text {n}" for n in range(40)], "label": ["a", "b"] * 20})
+    holes = pd.DataFrame({"text": ["", "one", "two"], "label": ["a", " ", "#N/A"]})
+    pd.testing.assert_frame_equal(ls.probe(tiny, pd.concat([clean, holes])), ls.probe(tiny, clean))
+    assert "empty text or label: 3 (first: DataFrame, row 41)" in caplog.text
+    ls.probe(tiny, pd.concat([clean, pd.DataFrame({"text": ["Total"], "label": ["130"]})]))
+    assert "only one row has: 1 (first: '130'" in caplog.text

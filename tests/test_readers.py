@@ -167,3 +167,8 @@ def test_linked_folders_of_a_corpus_are_read_once():
     Path("corpus/link").symlink_to("../other")
     Path("other/loop").symlink_to("../corpus")
     assert list(CorpusReader("corpus").texts()) == ["corpus", "other"]
+
+
+def test_a_missing_column_lists_the_header_and_not_a_title_with_a_comma():
+    with pytest.raises(ls.InputError, match="are: 'Review', 'Score'"):
+        read("a.csv", "Reviews, March;\n\nReview;Score\ngood;5\nbad;1\n")

@@ -11,9 +11,20 @@ from ...lens.results.workspace import Result
 from ...lens.showing import charts, markup
 from .. import html
 from ..view import View
-from ..widgets import chart, clickable, data_name, footer, go, heading, message, pick, section
+from ..widgets import (
+    chart,
+    clickable,
+    data_name,
+    footer,
+    go,
+    heading,
+    message,
+    pick,
+    section,
+    show_remarks,
+)
 
-_BARS, _PROMPTS_SHOWN, _MOST_CELLS = 15, 200, 20_000
+_BARS, _PROMPTS_SHOWN, _MOST_CELLS = 20, 200, 20_000
 _MEANINGS = {
     "ablate": "the effect is the ablated {metric} minus the baseline of {baseline:.3f}, "
     "in mode {mode} at positions {positions}.",
@@ -41,7 +52,9 @@ def show(view: View) -> None:
     table, kind = result.table(), result.manifest["kind"]
     first = table.iloc[0].to_dict()
     subject = data_name(result) or result.manifest["options"]["prompt"]
-    message(f"{subject}: {_MEANINGS[kind].format_map(first)} Intervals are 95%.")
+    intervals = " Intervals are 95%." * bool(table["low"].notna().any())
+    message(f"{subject}: {_MEANINGS[kind].format_map(first)}{intervals}")
+    show_remarks(result)
     # Where the clean run is patched, no change is an effect of 1.
     change = table["effect"] - (first.get("direction") == "corrupt")
     names = table["component"] + (
@@ -56,7 +69,10 @@ def show(view: View) -> None:
     elif drawn := _map(rows, chosen):
         left, right = st.columns(2, gap="large")
         with left:
-            clickable(drawn + html.legend(change.min(), change.max(), "is the change."), "map")
+            clickable(
+                drawn + html.legend(change.min(), change.max(), "is the range of the effects."),
+                "map",
+            )
         with right:
             st.altair_chart(charts.bars(strongest, "name", "effect"))
     else:

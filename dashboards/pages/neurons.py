@@ -79,7 +79,7 @@ def _filtered(neurons: pd.DataFrame, layers: list[int]) -> pd.DataFrame:
     order = _ORDERS[choice("Sort by", "sort", list(_ORDERS))]
     kept = neurons if layer == "all" else neurons[neurons["layer"] == int(layer)]
     for label, column in list(_ORDERS.items())[1:]:
-        bounds = text_box(label.capitalize(), column, placeholder="such as 0.1 to 5")
+        bounds = text_box(label.capitalize(), column, placeholder="such as 0.1 to 0.5")
         with section():
             low, _, high = (part.strip() for part in bounds.partition("to"))
             if low:

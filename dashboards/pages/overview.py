@@ -94,6 +94,8 @@ def _model_map(view: View) -> None:
     content: str = html.wide(html.grid([f"L{n}" for n in range(config.n_layers)], columns, cells))
     if effects:
         what = f"is the effect of ablating a head on {data_name(sweeps[0])}."
+        if len(effects) < config.n_layers * config.n_heads:
+            what += f" That sweep holds only {len(effects)} heads."
         content += html.legend(min(effects.values()), max(effects.values()), what)
     clickable(content, "map")
     message("Click a head or an FFN to open it.")

@@ -1,10 +1,7 @@
 """The parts of the probes page that run the model: reading typed text, and fitting a new probe."""
 
-from pathlib import Path
-
 import streamlit as st
 
-from ...lens.inputs.tables import TABLE_SUFFIXES
 from ...lens.results.workspace import Result, describe
 from ...lens.showing import markup
 from ...models.errors import InputError
@@ -14,7 +11,7 @@ from ...probes.probing import probe
 from ...probes.saved import Probe
 from .. import html
 from ..view import View
-from ..widgets import choice, footer, go, message, progress_bar, text_box
+from ..widgets import choice, footer, go, make_result, message, text_box, uploaded_file
 from .prompt import labels_of
 
 _EXAMPLE = "The film was slow at first, but the ending moved me."
@@ -48,28 +45,32 @@ def read_text(view: View, result: Result, place: str) -> None:
 
 
 def new_probe(view: View) -> None:
-    types = [*TABLE_SUFFIXES, *SUFFIXES, ".conllu", ".txt"]
-    file = st.file_uploader("A table of text and label, CoNLL-U, or CoNLL columns", types)
+    file = uploaded_file(
+        "A table of text and label, CoNLL-U, or CoNLL columns", [*SUFFIXES, ".conllu"]
+    )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         text = st.text_input("Text column", placeholder="text")
         label = st.text_input("Label column", placeholder="label, or upos")
         kind = st.selectbox("Kind", KINDS)
         site = st.selectbox("Site", SITES, disabled=kind == "sparse")
         layers = st.text_input("Layers", placeholder="all")
+        max_tokens = st.number_input("Sample of tokens", 100, value=None, placeholder="all")
         if not st.button("Fit", type="primary"):
             return
     if file is None:
         raise InputError("Upload a file first.")
-    with progress_bar():
-        table = probe(
+    name = make_result(
+        lambda: probe(
             view.model(),
-            view.keep_input(file.name, file.getvalue()),
+            view.keep_input(*file),
             text=text or None,
             label=label or None,
             kind=kind,
             site=None if kind == "sparse" else site,
             layers=layers or None,
+            max_tokens=max_tokens,
             workspace=view.workspace,
         )
-    go(html.address("probes", probe=Path(table.attrs["folder"]).name))
+    )
+    go(html.address("probes", probe=name))
     st.rerun()

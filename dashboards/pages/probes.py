@@ -10,7 +10,7 @@ from ...probes.places import best_row, places_of, score_name
 from ...probes.role_figure import READING, role_figure, task_summary
 from .. import html
 from ..view import View
-from ..widgets import choice, clickable, data_name, footer, heading, message, pick
+from ..widgets import choice, clickable, data_name, footer, heading, message, pick, show_remarks
 
 _TABS = ("Scores", "Mistakes", "Your text", "Roles", "New probe")
 _LABELS_SHOWN, _MISTAKES_SHOWN = 24, 200
@@ -48,6 +48,9 @@ def _scores(view: View, result: Result, table: pd.DataFrame, score: str, best: s
         f"{data_name(result)}: best at layer {best}, with {score} {top[score]:.3f} on "
         f"{top['n_test']:,} held-out items. Bands are 95% intervals, and dashed lines baselines."
     )
+    if "majority" in table and top["low"] <= top["majority"]:
+        message("That is not measurably better than always giving the commonest label.")
+    show_remarks(result)
     if "component" in table:
         heads = table[table["layer"] != "embed"]
         floor = heads[score].min()
@@ -102,7 +105,7 @@ def _mistakes(view: View, result: Result, place: str, is_numeric: bool) -> None:
     stored = result.table("predictions")
     items = stored[["label", place, "span", "text"]].rename(columns={place: "predicted"})
     if is_numeric:
-        errors = (items["label"].astype(float) - items["predicted"]).abs()
+        errors = (items["label"].str.replace(",", ".").astype(float) - items["predicted"]).abs()
         wrong = items.loc[errors.sort_values(ascending=False).index]
     else:
         items = items.astype(str)

@@ -1,18 +1,16 @@
 """The form that starts a sweep from the ablation page."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import streamlit as st
 
 from ...lens.ablation import ablate
-from ...lens.inputs.tables import TABLE_SUFFIXES
 from ...lens.patching import patch
 from ...lens.tasks.generators import GENERATORS
 from ...models.errors import InputError
 from ..view import View
-from ..widgets import progress_bar
+from ..widgets import make_result, uploaded_file
 
 _TYPED = (
     "prompt | answer | foil | corrupted\n"
@@ -35,15 +33,17 @@ def sweep_form(view: View) -> str | None:
         "Task", ["Built in", "Typed", "Uploaded"], default="Built in", required=True
     )
     task: str | tuple[str, bytes] | None = None
+    columns: dict[str, str] = {}
     if source == "Built in":
         task = st.selectbox("Built-in task", list(GENERATORS), width=240)
     elif source == "Typed":
         task = "typed.csv", st.text_area("A header, and then a row on each line", _TYPED).encode()
-    elif file := st.file_uploader(
-        "A table of prompt and answer, with foil and corrupted if you have them",
-        [*TABLE_SUFFIXES, ".txt"],
-    ):
-        task = file.name, file.getvalue()
+    else:
+        task = uploaded_file("A table of prompt and answer, with foil and corrupted if any", ())
+        with st.container(horizontal=True):
+            for role in ("prompt", "answer", "foil", "corrupted"):
+                if name := st.text_input(f"{role.capitalize()} column", placeholder=role):
+                    columns[role] = name
     with st.container(horizontal=True, vertical_alignment="bottom"):
         function, components, options = _SWEEPS[st.selectbox("Sweep", list(_SWEEPS), width=250)]
         mode = st.selectbox(
@@ -60,7 +60,9 @@ def sweep_form(view: View) -> str | None:
         raise InputError("Upload a file first.")
     settings = options | {"positions": positions, "layers": layers or None, "rows": rows}
     settings |= {"mode": mode} if function is ablate else {}
-    with progress_bar():
-        read = task if isinstance(task, str) else view.keep_input(*task)
-        table = function(view.model(), components, read, workspace=view.workspace, **settings)
-    return Path(table.attrs["folder"]).name
+    read = task if isinstance(task, str) else view.keep_input(*task)
+    return make_result(
+        lambda: function(
+            view.model(), components, read, workspace=view.workspace, **settings, **columns
+        )
+    )

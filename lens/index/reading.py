@@ -58,7 +58,10 @@ class NeuronIndex:
     def _check_layers(self, layers: list[int]) -> None:
         if {*layers} - {*self.layers}:
             listed = ", ".join(map(str, self.layers))
-            raise InputError(f"The index {self.result.name} holds only the layers {listed}.")
+            raise InputError(
+                f"The index {self.result.name} holds only the layers {listed}. For others, run "
+                "`layerscope index` again."
+            )
 
     def describe(self, kind: str, data: str, options: Manifest) -> Manifest:
         """The manifest of a result that is read from this index."""

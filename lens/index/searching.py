@@ -38,6 +38,8 @@ class Finder(Survey):
         table = pd.concat(parts, ignore_index=True).reindex(columns=_COLUMNS)
         if table.empty:
             log.info("No neuron's top examples or value tokens include %s", excerpt(query))
+        elif parts[0].empty:
+            log.info("No neuron's top examples in this corpus end in %s", excerpt(query))
         return table.astype({"examples": "Int64", "rank": "Int64"})
 
     def similar(self, name: str, top: int = 10) -> pd.DataFrame:

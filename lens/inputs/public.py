@@ -162,6 +162,8 @@ def fetch(name: str) -> list[Path]:
             continue
         url, cached = f"{HOST}/{source.origin}/{remote}", pooch.os_cache("layerscope") / local
         if not cached.exists():
+            if held:
+                log.warning("%s is set, but there is no %s", DATA_SETTING, held / local)
             log.info("Downloading %s", url)
         try:
             files.append(Path(pooch.retrieve(url, digest, cached.name, cached.parent)))

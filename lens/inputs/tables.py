@@ -39,6 +39,8 @@ class Row(NamedTuple):
 def source_name(source: Table) -> str:
     if isinstance(source, pd.DataFrame):
         return str(source.attrs.get("name", "DataFrame"))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
     return os.fspath(source)
 
 
@@ -173,14 +175,20 @@ def _separated_records(path: Location, required: Sequence[str]) -> Iterator[_Rec
         yield number, dict(zip(header, cells + [""] * len(header), strict=False))
 
 
+def _commonest_shape(readings: list[tuple[int, str, list[str]]]) -> tuple[str, int, int]:
+    """The separator that cuts most lines into equally many cells, that many, and of how many."""
+    shapes = Counter((sep, len(cells)) for _, sep, cells in readings if len(cells) > 1)
+    shape = max(shapes, key=lambda s: (shapes[s], s[0] == "\t"), default=("\0", 1))
+    return *shape, shapes[shape]
+
+
 def _numbered_columns(
     path: Location, readings: list[tuple[int, str, list[str]]], required: Sequence[str]
 ) -> tuple[int, str, list[str]]:
-    """The separator that cuts most lines into equally many cells. Titles above them have fewer."""
-    shapes = Counter((sep, len(cells)) for _, sep, cells in readings if len(cells) > 1)
-    separator, width = max(shapes, key=lambda s: (shapes[s], s[0] == "\t"), default=("\0", 1))
+    """With no header, the table starts at the first line that fills more than one cell."""
+    separator, width, n_cut = _commonest_shape(readings)
     n_lines = len({number for number, _, cells in readings if any(map(str.strip, cells))})
-    if set(required) == {"1"} and 2 * shapes[separator, width] <= n_lines:
+    if set(required) == {"1"} and 2 * n_cut <= n_lines:
         return -1, "\0", ["1"]  # one column, in which some texts have a comma or the like
     header = [str(number) for number in range(1, width + 1)]
     _match(os.fspath(path), header, required)
@@ -208,12 +216,15 @@ def _find_header(path: Location, required: Sequence[str]) -> tuple[int, str, lis
     if all(name.isdecimal() for name in required):
         return _numbered_columns(path, readings, required)
 
+    usual = _commonest_shape(readings)[:2]
+
     def fitness(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
-        number, _, cells = reading
+        number, separator, cells = reading
         names = set(map(_key, cells)) - {""}
         missing = set(map(_key, required)) - names
         # Where no line will do, the message should list a header's cells and not a title's.
-        return -len(missing), bool(missing) and len(names) > 1, -number, len(cells)
+        is_like_rows = len(names) > 1 and (separator, len(cells)) == usual
+        return -len(missing), bool(missing) and is_like_rows, -number, len(cells)
 
     number, separator, header = max(readings, key=fitness)
     _match(os.fspath(path), header, required)

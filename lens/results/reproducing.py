@@ -56,7 +56,9 @@ def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
         metric = options.pop("metric", None)
         options["metric"] = "kl" if metric == "KL" else None
         is_corpus = options.get("corpus") or metric == "loss"
-        options["corpus" if is_corpus else "task"] = options.get("corpus") or manifest["data"]
+        options["corpus" if is_corpus else "task"] = (
+            options.get("corpus") or manifest["data"] or None
+        )
     arguments = options.pop(_ARGUMENTS.get(kind, ""), [])
     options.pop("data", None)
     words = ["layerscope", {"sub-updates": "memory", "claim": "claims"}.get(kind, kind)]

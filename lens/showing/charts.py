@@ -74,7 +74,7 @@ def bars(
     )
     layers = [
         filled.add_params(alt.selection_point(PICK, fields=[label])),
-        base.mark_rule(color=GREY, strokeWidth=2).encode(x="low:Q", x2="high:Q"),
+        base.mark_rule(color=INK, strokeWidth=1.5).encode(x="low:Q", x2="high:Q"),
     ]
     return alt.LayerChart(layer=layers, height=70 + 24 * len(rows))
 

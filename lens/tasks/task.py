@@ -18,7 +18,7 @@ from ..inputs.corpus import CorpusReader
 from ..inputs.prompts import check_fits
 from ..inputs.public import PUBLIC_TASKS
 from ..inputs.sources import is_on_hub
-from ..inputs.tables import Row, Table, read_rows, source_name
+from ..inputs.tables import MissingColumn, Row, Table, read_rows, source_name
 from ..positions import NAMED_POSITIONS, Positions, check_positions, select_positions
 from ..sweep.tree import Branch, Example
 from .answers import occurrences, spaced, split_answers
@@ -97,7 +97,9 @@ def read_task(
         if len(read) < n_rows:
             raise InputError(f"The task {name} has only {len(read)} rows for this model.")
     elif isinstance(task, str) and task in PUBLIC_TASKS:
-        read = _read_table(PUBLIC_TASKS[task](), columns, span, rows or PUBLIC_ROWS)
+        table = PUBLIC_TASKS[task]()
+        table.attrs["name"] = name
+        read = _read_table(table, columns, span, rows or PUBLIC_ROWS)
         n_rows = len(read)
     elif isinstance(task, pd.DataFrame) or is_on_hub(task) or Path(task).expanduser().exists():
         read = _read_table(task, columns, span, rows)
@@ -110,7 +112,7 @@ def read_task(
 
     if ending := [row.place for row in read if row.cells["prompt"].endswith(" ")]:
         log.warning(
-            "%d prompts end in a space (first: %s). The space is scored with the answer.",
+            "Prompts that end in a space: %d (first: %s). The space is scored with the answer.",
             len(ending),
             ending[0],
         )
@@ -130,6 +132,13 @@ def read_task(
             metric_name = "logit difference" if single else "log-probability difference"
     places = [row.place for row in read[:n_rows]]
     return Task(name, examples[:n_rows], places, metric, metric_name, examples[n_rows:])
+
+
+def one_row(written: Columns) -> pd.DataFrame:
+    """A task of the texts that stand where the names of its columns would."""
+    table = pd.DataFrame([asdict(written)])
+    table.attrs["name"] = "The task"
+    return table
 
 
 def corpus_task(
@@ -195,12 +204,11 @@ def _read_table(table: Table, columns: Columns, span: str | None, rows: int | No
     named |= {span: span} if span and span not in named else {}
     optional = [role for role in ("foil", "corrupted") if role not in named]
     names = named | {role: role for role in optional}
-    read = [
-        Row(place, {role: cells[name] for role, name in names.items()})
-        for place, cells in _at_most(
-            read_rows(table, list(named.values()), optional), rows, source_name(table)
-        )
-    ]
+    try:
+        found = _at_most(read_rows(table, list(named.values()), optional), rows, source_name(table))
+    except MissingColumn as error:
+        raise InputError(f"{error} Name them with `--prompt`, `--answer` and `--foil`.") from error
+    read = [Row(at, {role: cells[name] for role, name in names.items()}) for at, cells in found]
     # A foil in only some rows would mix two metrics in one mean.
     for role in ("prompt", "answer", "foil"):
         empty = [row.place for row in read if not row.cells[role]]
@@ -222,6 +230,8 @@ def _encode(model: Decoder, row: Row, exact_answers: bool, bos: bool | None) -> 
             check_fits(model, sequence + max(years, key=len)[:-1], f"The prompt of {row.place},")
         return Example(ids, branches, donor=donor)
     answers = [cells[role] for role in ("answer", "foil") if cells[role]]
+    if not exact_answers:  # a space that pads a cell would be scored as a token
+        answers = [answer.rstrip(" \t\xa0") or answer for answer in answers]
 
     def split(text: str) -> tuple[list[int], list[list[int]]]:
         written = answers if exact_answers else [spaced(text, answer) for answer in answers]

@@ -1,6 +1,7 @@
 """Tables: a label for each row's text, or for one or two spans of it."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -15,6 +16,8 @@ from .labelled import Label, Passage, Span
 log = logging.getLogger(__name__)
 
 _ROWS_LOOKED_AT = 1000
+# Nothing, or what a spreadsheet writes for a formula that failed.
+_MISSING = re.compile(r"|#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE)!")
 
 
 def read_table(
@@ -34,14 +37,22 @@ def read_table(
     elif label and label.isdecimal() and not isinstance(source, pd.DataFrame):
         _refuse_header(source, label)
     text, label = text or "text", label or "label"
+    n_skipped, first_skipped = 0, ""
     for row in read_rows(source, [text, label, *others]):
-        for column in (text, label, *others):
+        if any(_MISSING.fullmatch(row.cells[column].strip()) for column in (text, label)):
+            n_skipped, first_skipped = n_skipped + 1, first_skipped or row.place
+            continue
+        for column in others:
             if not row.cells[column].strip():
                 raise InputError(f"{row.place}, has an empty {column!r}.")
         content = row.cells[text] if spans else row.cells[text].strip()
         found = tuple(_span(row, content, names) for names in offsets)
         labels = [Label(found, unicodedata.normalize("NFC", row.cells[label].strip()))]
         yield Passage(content, row.place, labels, row.cells[group].strip() if group else None)
+    if n_skipped:
+        log.warning(
+            "Rows left out for an empty text or label: %d (first: %s)", n_skipped, first_skipped
+        )
 
 
 def _default_columns(source: Table) -> tuple[str, str]:

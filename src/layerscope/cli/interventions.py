@@ -1,5 +1,6 @@
 """Commands that edit activations and measure the effect."""
 
+import logging
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import layerscope as ls
 
 from . import options as o
 
+log = logging.getLogger(__name__)
 app = typer.Typer()
 
 Components = Annotated[
@@ -62,7 +64,10 @@ def ablate(
     out: o.Out = None,
     json: o.Json = False,
 ) -> None:
-    """Ablate each component in turn. The effect is ablated minus baseline."""
+    """Ablate each component in turn. The effect is ablated minus baseline.
+
+    For one prompt, give no --task, and write the texts after --prompt, --answer and --foil.
+    """
     import pandas as pd
 
     from .output import Output, print_table
@@ -96,6 +101,10 @@ def ablate(
         memory_gb=memory_gb,
     )
     output.deliver(table, loaded, rank_by=table["effect"].abs())
+    if metric == "task" and not corpus and not json:
+        log.info("A negative effect means that the answer needs the component.")
+        if mode == "zero":
+            log.info("Zeroing can also harm the model at large. Confirm with `--mode mean`.")
     if together and not json:
         print("\nRemoving them one after another, beside random sets of each size:")
         print_table(pd.DataFrame(table["curve"][0]))

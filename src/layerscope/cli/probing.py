@@ -16,7 +16,7 @@ _DATA, _PROBE = "Data", "Probe"
 _DATA_HELP = (
     "A .conllu, .conll or .iob file, or a table. Samples: pos, syntax, entities, coreference, "
     "sentiment, intent, sarcasm. Public: ud-english, ud-chinese, uner, blimp, gap, clinc150, "
-    "isarcasm, relations."
+    "isarcasm, relations, uci-sentiment."
 )
 _NOT_PRINTED = ["f1_low", "f1_high", "selectivity_low", "selectivity_high", "majority_f1"]
 
@@ -42,7 +42,11 @@ def probe(
     kind: Annotated[str, _option(_PROBE, "logistic, ridge, means or sparse.")] = "logistic",
     site: Annotated[
         str | None,
-        _option(_PROBE, "resid_post, attn_out, mlp_out, neurons or heads.", "resid_post"),
+        _option(
+            _PROBE,
+            "resid_post, resid_mid, resid_pre, attn_out, mlp_out, neurons or heads.",
+            "resid_post",
+        ),
     ] = None,
     k: Annotated[int | None, _option(_PROBE, "Neurons in a sparse probe.", "16")] = None,
     control: Annotated[bool, _option(_PROBE, "Fit a control task for word labels.")] = True,
