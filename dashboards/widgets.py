@@ -167,6 +167,7 @@ def make_result(work: Callable[[], pd.DataFrame]) -> str:
     log, thread = logging.getLogger("layerscope"), threading.get_ident()
     collector = BufferingHandler(sys.maxsize)
     collector.addFilter(lambda record: record.thread == thread)  # other browsers work too
+    collector.addFilter(lambda record: record.name != Result.__module__)  # where it was saved
     log.setLevel(logging.INFO)
     log.addHandler(collector)
     try:
