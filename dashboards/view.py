@@ -1,6 +1,7 @@
 """What a page works with: one model's results, and the model itself once it is needed."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
@@ -67,6 +68,11 @@ class View:
     def _stamp(self) -> list[int]:
         folder = Path(split_model_name(self.model_name)[0])
         return weights_stamp(folder) if folder.is_absolute() else []
+
+
+def without_input_folder(text: str) -> str:
+    """What `keep_input` stored is known to its user by its file name."""
+    return re.sub(r"\S*\.inputs[/\\][0-9a-f]{12}[/\\]", "", text)
 
 
 @st.cache_resource(max_entries=3, show_spinner="Loading the model")

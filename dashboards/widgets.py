@@ -1,13 +1,8 @@
 """Parts that several pages share. The URL holds each page's state, so any view can be shared."""
 
-import logging
-import re
-import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -15,14 +10,12 @@ from urllib.parse import parse_qsl
 import pandas as pd
 import streamlit as st
 
-from ..lens.inputs.tables import TABLE_SUFFIXES
 from ..lens.results.export import FORMATS
 from ..lens.results.reproducing import command_for
 from ..lens.results.workspace import Result
 from ..lens.showing import charts, markup
-from ..lens.showing.progress import reporting_to
 from ..models.errors import InputError, excerpt
-from .view import View
+from .view import View, without_input_folder
 
 NEXT_PAGE = "next-page"
 
@@ -137,52 +130,7 @@ def section() -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        message(_without_input_folder(str(error)), kind="error")
-
-
-@contextmanager
-def progress_bar() -> Iterator[None]:
-    slot = st.empty()
-    with reporting_to(lambda text, done: slot.progress(min(done, 1.0), text)):
-        slot.progress(0.0, "Starting")
-        try:
-            yield
-        finally:
-            slot.empty()
-
-
-def _without_input_folder(text: str) -> str:
-    """An upload is known to its user by its file name."""
-    return re.sub(r"\S*\.inputs[/\\][0-9a-f]{12}[/\\]", "", text)
-
-
-def uploaded_file(label: str, suffixes: Sequence[str]) -> tuple[str, bytes] | None:
-    """A workbook is let in, so that the table reader can say how to export it."""
-    file = st.file_uploader(label, [*TABLE_SUFFIXES, *suffixes, ".txt", ".xlsx"])
-    return (file.name, file.getvalue()) if file else None
-
-
-def make_result(work: Callable[[], pd.DataFrame]) -> str:
-    """Do work that saves a result, and give its name. `show_remarks` has what it logged."""
-    log, thread = logging.getLogger("layerscope"), threading.get_ident()
-    collector = BufferingHandler(sys.maxsize)
-    collector.addFilter(lambda record: record.thread == thread)  # other browsers work too
-    collector.addFilter(lambda record: record.name != Result.__module__)  # where it was saved
-    log.setLevel(logging.INFO)
-    log.addHandler(collector)
-    try:
-        with progress_bar():
-            name = Path(work().attrs["folder"]).name
-        remarks = [(each.levelno, each.getMessage()) for each in collector.buffer]
-    finally:
-        log.removeHandler(collector)
-    st.session_state[f"remarks-{name}"] = list(dict.fromkeys(remarks))
-    return name
-
-
-def show_remarks(result: Result) -> None:
-    for level, text in st.session_state.get(f"remarks-{result.name}", ()):
-        message(_without_input_folder(text), "error" if level >= logging.WARNING else "note")
+        message(without_input_folder(str(error)), kind="error")
 
 
 def data_name(result: Result) -> str:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from random import Random
 
 import numpy as np
@@ -87,14 +86,12 @@ def ablate(
     columns = Columns(prompt=prompt, answer=answer, foil=foil, corrupted=corrupted)
     context = min(DEFAULT_CONTEXT, model.config.context) if context is None else context
     corpus_names = None
-    read = partial(read_task, positions=positions, rows=rows, bos=bos, seed=seed)
-    if is_written:
-        scored = read(model, one_row(columns), Columns(), exact_answers=exact_answers)
-        scored = replace(scored, name="")
-    elif task is not None:
-        scored = read(model, task, columns, exact_answers=exact_answers)
+    if corpus is None:
+        source, named = (one_row(columns), Columns()) if task is None else (task, columns)
+        scored = read_task(
+            model, source, named, positions, rows, exact_answers=exact_answers, bos=bos, seed=seed
+        )
     else:
-        assert corpus is not None
         reader = CorpusReader(corpus, documents, text)
         scored = corpus_task(model, reader, positions, rows, context=context, bos=bos)
         corpus_names = reader.names
@@ -138,7 +135,9 @@ def ablate(
         **{"corpus": corpus_names},
         **{"bos": bos, "seed": seed, **asdict(columns)},
     }
-    manifest = describe("ablate", model, scored.name, scored.content(), options)
+    manifest = describe(
+        "ablate", model, "" if is_written else scored.name, scored.content(), options
+    )
     manifest["prompts"] = scored.prompts(model)
     return finish(table, manifest | table.attrs, model, workspace)
 

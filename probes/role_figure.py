@@ -6,7 +6,6 @@ import pandas as pd
 
 from ..lens.components import Component
 from ..lens.showing import charts
-from ..lens.showing.charts import level_axis
 from ..lens.showing.display import POSITIVE
 
 READING = (
@@ -45,7 +44,7 @@ def role_figure(table: pd.DataFrame, width: int = 620) -> alt.VConcatChart:
     x = alt.X(
         "layer:O",
         scale=alt.Scale(domain=layers),
-        axis=level_axis(),
+        axis=charts.level_axis(),
         title="layer",
     )
     y = alt.Y("task:O", scale=alt.Scale(domain=tasks), title=None)

@@ -10,19 +10,9 @@ from ...lens.results.intervals import Estimate
 from ...lens.results.workspace import Result
 from ...lens.showing import charts, markup
 from .. import html
+from ..jobs import show_remarks
 from ..view import View
-from ..widgets import (
-    chart,
-    clickable,
-    data_name,
-    footer,
-    go,
-    heading,
-    message,
-    pick,
-    section,
-    show_remarks,
-)
+from ..widgets import chart, clickable, data_name, footer, go, heading, message, pick, section
 
 _BARS, _PROMPTS_SHOWN, _MOST_CELLS = 20, 200, 20_000
 _MEANINGS = {
@@ -70,7 +60,7 @@ def show(view: View) -> None:
         left, right = st.columns(2, gap="large")
         with left:
             clickable(
-                drawn + html.legend(change.min(), change.max(), "is the range of the effects."),
+                drawn + html.legend(change.min(), change.max(), "is the range of the changes."),
                 "map",
             )
         with right:

@@ -10,8 +10,9 @@ from ...probes.layerwise import KINDS, SITES
 from ...probes.probing import probe
 from ...probes.saved import Probe
 from .. import html
+from ..jobs import make_result, uploaded_file
 from ..view import View
-from ..widgets import choice, footer, go, make_result, message, text_box, uploaded_file
+from ..widgets import choice, footer, go, message, text_box
 from .prompt import labels_of
 
 _EXAMPLE = "The film was slow at first, but the ending moved me."

@@ -9,8 +9,9 @@ from ...models.errors import InputError
 from ...probes.places import best_row, places_of, score_name
 from ...probes.role_figure import READING, role_figure, task_summary
 from .. import html
+from ..jobs import show_remarks
 from ..view import View
-from ..widgets import choice, clickable, data_name, footer, heading, message, pick, show_remarks
+from ..widgets import choice, clickable, data_name, footer, heading, message, pick
 
 _TABS = ("Scores", "Mistakes", "Your text", "Roles", "New probe")
 _LABELS_SHOWN, _MISTAKES_SHOWN = 24, 200

@@ -9,8 +9,8 @@ from ...lens.ablation import ablate
 from ...lens.patching import patch
 from ...lens.tasks.generators import GENERATORS
 from ...models.errors import InputError
+from ..jobs import make_result, uploaded_file
 from ..view import View
-from ..widgets import make_result, uploaded_file
 
 _TYPED = (
     "prompt | answer | foil | corrupted\n"

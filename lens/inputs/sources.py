@@ -43,7 +43,7 @@ def hub_files(path: str) -> list[str]:
 class _Text(io.TextIOWrapper):
     """Iterating refuses a line past the limit before it has filled the memory."""
 
-    longest_line = MAX_LINE_CHARACTERS
+    longest_line: int
 
     def __next__(self) -> str:  # type: ignore[override]
         if not (line := self.readline(self.longest_line + 1)):

@@ -1,7 +1,6 @@
 """Tables: a label for each row's text, or for one or two spans of it."""
 
 import logging
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_LOOKED_AT = 1000
 # Nothing, or what a spreadsheet writes for a formula that failed.
-_MISSING = re.compile(r"|#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE)!")
+_MISSING = {"", "#N/A", "#NAME?", "#DIV/0!", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 def read_table(
@@ -39,7 +38,7 @@ def read_table(
     text, label = text or "text", label or "label"
     n_skipped, first_skipped = 0, ""
     for row in read_rows(source, [text, label, *others]):
-        if any(_MISSING.fullmatch(row.cells[column].strip()) for column in (text, label)):
+        if any(row.cells[column].strip() in _MISSING for column in (text, label)):
             n_skipped, first_skipped = n_skipped + 1, first_skipped or row.place
             continue
         for column in others:
