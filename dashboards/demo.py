@@ -6,8 +6,9 @@ from functools import partial
 
 from ..lens.ablation import ablate
 from ..lens.defaults import DEFAULT_WORKSPACE
+from ..lens.entry import experiment
 from ..lens.index.building import index
-from ..lens.results.workspace import Location, Workspace
+from ..lens.results.workspace import Location, Workspace, dtype_name
 from ..models.decoder import Decoder
 from ..probes.data.labelled import SAMPLES
 from ..probes.probing import probe
@@ -16,6 +17,7 @@ from . import server
 log = logging.getLogger(__name__)
 
 
+@experiment
 def demo(
     model: Decoder,
     *,
@@ -27,9 +29,10 @@ def demo(
     """Steps whose results the workspace already holds, for these weights, are not run again."""
     store, corpus = Workspace(workspace), str(SAMPLES / "corpus")
     store.check_writable()
+    dtype = dtype_name(model)
     done = {
         (each.manifest["kind"], each.manifest["data"])
-        for each in store.results(of=model.identity(), model=model.name, seed=seed)
+        for each in store.results(of=model.identity(), dtype=dtype, seed=seed)
         if _is_whole_default(each.manifest["options"], model.config.n_layers)
     }
     steps: list[tuple[str, str, str, Callable[..., object]]] = [
@@ -43,13 +46,12 @@ def demo(
             partial(ablate, model, "heads", rows=8),
         ),
     ]
-    for number, (title, kind, data, experiment) in enumerate(steps, 1):
+    for number, (title, kind, data, step) in enumerate(steps, 1):
         is_done = (kind, data) in done
         log.info("[%d/%d] %s%s", number, len(steps), title, ": already done" if is_done else "")
         if not is_done:
-            experiment(data, seed=seed, workspace=workspace)
+            step(data, seed=seed, workspace=workspace)
     if dashboard:
-        dtype = str(model.dtype).removeprefix("torch.")
         server.dashboard(
             workspace, port=port, model=model.name, device=str(model.device), dtype=dtype
         )

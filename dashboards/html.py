@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import pandas as pd
@@ -139,6 +139,13 @@ def grid(
         f'<div class="ls-scroll"><table class="ls-grid{" ls-upright" * upright}"><thead><tr>'
         f"<th></th>{head}</tr></thead>{body}</table></div>"
     )
+
+
+def effect_cell(row: Mapping[Any, Any], value: float, title: str, href: str) -> Cell:
+    """An effect that the mean did not confirm is marked, and takes no shade."""
+    if row.get("confirmed") is False:
+        return Cell(0, f"{title}; not confirmed: {row['mean_effect']:+.3f} by the mean", "?", href)
+    return Cell(value, title, "", href)
 
 
 def head_grid(cells: Mapping[str, Cell], scale: float | None = None) -> Html:

@@ -18,8 +18,7 @@ from .widgets import message
 
 
 def uploaded_file(label: str, suffixes: Sequence[str]) -> tuple[str, bytes] | None:
-    """A workbook is let in, so that the table reader can say how to export it."""
-    file = st.file_uploader(label, [*TABLE_SUFFIXES, *suffixes, ".txt", ".xlsx"])
+    file = st.file_uploader(label, [*TABLE_SUFFIXES, *suffixes, ".txt"])
     return (file.name, file.getvalue()) if file else None
 
 

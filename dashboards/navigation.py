@@ -22,8 +22,11 @@ def show(workspace: str, first_model: str, device: str, dtype: str) -> None:
     names = [first_model, *(result.manifest["model"] for result in results)]
     models = list(dict.fromkeys(filter(None, names))) or [DEFAULT_MODEL]
     model = st.sidebar.selectbox("Model", models, key="model", bind="query-params")
-    own = [result for result in results if result.manifest["model"] == model]
-    view = View(Path(workspace), model, own, device or None, dtype)
+    view = None
+    with section():
+        view = View.of(Path(workspace), model, results, device or None, dtype)
+    if view is None:
+        return
     pages = {
         name: st.Page(partial(_show_page, name, view), title=name.title(), url_path=name)
         for name in _PAGES

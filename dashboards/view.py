@@ -2,20 +2,22 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 import pandas as pd
 import streamlit as st
 
-from ..lens.index.reading import NeuronIndex, is_current
+from ..lens.index.reading import NeuronIndex
 from ..lens.index.searching import Finder
+from ..lens.results.identifying import identify
 from ..lens.results.replacing import write_whole
 from ..lens.results.reproducing import model_flags
-from ..lens.results.workspace import Result
-from ..models.checkpoints.files import split_model_name, weights_stamp
+from ..lens.results.workspace import Result, Workspace
+from ..models.checkpoints.files import files_stamp, held_folder
 from ..models.errors import InputError
+from ..models.origin import Identity, Origin
 
 if TYPE_CHECKING:
     from ..models.decoder import Decoder
@@ -24,36 +26,50 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class View:
     workspace: Path
-    model_name: str
-    results: list[Result]  # newest first
+    identity: Identity
+    results: list[Result]  # newest first: those of these weights, and all others under their name
     device: str | None = None
     dtype: str = "float32"
 
+    @classmethod
+    def of(
+        cls, workspace: Path, name: str, results: list[Result], device: str | None, dtype: str
+    ) -> "View":
+        origin = Origin.named(name)
+        stamp = files_stamp(held_folder(origin))
+        if not results:
+            identity = Identity(replace(origin, files_stamp=stamp), "", "")
+        elif stamp and origin.is_checkpoint:
+            identity = _identified(name, str(workspace), stamp)
+        else:
+            identity = identify(name, Workspace(workspace))
+        own = [r for r in results if r.manifest["model"] == name or identity.made(r.manifest)]
+        return cls(workspace, identity, own, device, dtype)
+
     def of_kind(self, *kinds: str, of_model: bool = False) -> list[Result]:
-        """`of_model` loads the model, and keeps only the results of its present weights."""
+        """`of_model` keeps only the results of the model's present weights."""
         found = [result for result in self.results if result.manifest["kind"] in kinds]
-        if not of_model:
-            return found
-        identity = _loaded(self.model_name, self.device, self.dtype, self._stamp)[1]
-        return [result for result in found if result.is_of(identity)]
+        return [result for result in found if self.is_current(result) or not of_model]
+
+    def is_current(self, result: Result) -> bool:
+        return self.identity.made(result.manifest)
 
     def model(self, behind: Result | None = None) -> "Decoder":
         """`behind` is a result that will be shown beside the model's own output."""
+        if self.identity.origin.state != "stored":
+            raise InputError("These weights were made in Python, so the page cannot load them.")
         dtype = behind.manifest["dtype"] if behind else self.dtype
-        model, identity = _loaded(self.model_name, self.device, dtype, self._stamp)
-        if behind and not behind.is_of(identity):
+        model, identity = _loaded(self.identity.origin, self.device, dtype)
+        if behind and not identity.made(behind.manifest):
             raise InputError(f"{behind.name} was made with other weights than the model has now.")
         return model
 
-    def is_current(self, index: Result) -> bool:
-        return _is_current(str(index.folder), self._stamp, index)
-
     def architecture(self) -> "Decoder":
-        return _loaded(self.model_name, "meta", self.dtype, self._stamp)[0]
+        return _loaded(self.identity.origin, "meta", self.dtype)[0]
 
     def command(self, start: str) -> str:
         """A command line that begins so, for this model and workspace."""
-        return f"layerscope {start} {model_flags(self.model_name, self.workspace)}"
+        return f"layerscope {start} {model_flags(self.identity.origin, self.workspace)}"
 
     def keep_input(self, name: str, content: bytes) -> Path:
         """Store what was typed or uploaded, so that a command can read it again."""
@@ -64,11 +80,6 @@ class View:
             write_whole(path, content)
         return path
 
-    @property
-    def _stamp(self) -> list[int]:
-        folder = Path(split_model_name(self.model_name)[0])
-        return weights_stamp(folder) if folder.is_absolute() else []
-
 
 def without_input_folder(text: str) -> str:
     """What `keep_input` stored is known to its user by its file name."""
@@ -76,22 +87,19 @@ def without_input_folder(text: str) -> str:
 
 
 @st.cache_resource(max_entries=3, show_spinner="Loading the model")
-def _loaded(
-    name: str, device: str | None, dtype: str, stamp: list[int]
-) -> tuple["Decoder", dict[str, str]]:
+def _loaded(origin: Origin, device: str | None, dtype: str) -> tuple["Decoder", Identity]:
     from ..models.checkpoints.loading import load
 
-    source, revision, seed = split_model_name(name)
-    model = load(source, revision=revision, device=device, dtype=dtype)
+    model = load(origin.source, revision=origin.revision, device=device, dtype=dtype)
     if device == "meta":
-        return model, {}
-    model = model if seed is None else model.untrained(seed)
+        return model, Identity(origin, "", "")
+    model = model if origin.random_seed is None else model.untrained(origin.random_seed)
     return model, model.identity()
 
 
-@st.cache_data(show_spinner="Checking the weights")
-def _is_current(folder: str, stamp: list[int], _index: Result) -> bool:
-    return is_current(_index)
+@st.cache_resource(show_spinner="Checking the weights")
+def _identified(name: str, workspace: str, stamp: str) -> Identity:
+    return identify(name, Workspace(workspace))
 
 
 def opened_index(result: Result) -> tuple[Finder, pd.DataFrame]:

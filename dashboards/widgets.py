@@ -104,15 +104,17 @@ def number_in(text: str, what: str) -> float:
         raise InputError(f"{what} should be a number, not {excerpt(text)}.") from None
 
 
-def pick(view: View, label: str, kinds: Sequence[str], command: str) -> Result | None:
-    """Let the user choose a result, or say which command makes one."""
+def pick(
+    view: View, label: str, kinds: Sequence[str], command: str, default: str = ""
+) -> Result | None:
+    """Let the user choose a result, by default the newest, or say which command makes one."""
     found = {result.name: result for result in view.of_kind(*kinds)}
     if not found:
         st.info("There is nothing stored here yet. Run this, and reload the page:")
         st.code(view.command(command), language="bash", wrap_lines=True)
         return None
     with st.sidebar:
-        return found[choice(label, label.lower(), list(found))]
+        return found[choice(label, label.lower(), list(found), default)]
 
 
 def message(content: str, kind: str = "note") -> None:

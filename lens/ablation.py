@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from random import Random
 
 import numpy as np
@@ -10,19 +11,24 @@ import pandas as pd
 import torch
 
 from ..models.decoder import Decoder
-from ..models.errors import InputError, check_choice, check_pairing
+from ..models.errors import InputError, check_choice, check_pairing, check_range
 from .components import Component, Layers, components_of, find_components
-from .defaults import DEFAULT_CONTEXT
+from .confirming import with_confirmation
+from .defaults import DEFAULT_CONFIRMED, DEFAULT_CONTEXT
 from .effects import Scale, component_effects
+from .entry import experiment
 from .inputs.corpus import Corpus, CorpusReader
+from .inputs.prompts import Sequences
 from .inputs.tables import Table
-from .means import site_means
+from .means import has_mean, site_means
 from .positions import Positions, positions_name
+from .results.reproducing import FROM_PYTHON
 from .results.workspace import Location, describe, finish
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.tree import Example
-from .tasks.task import Columns, Task, corpus_task, one_row, read_task
+from .tasks.task import Columns, Task, corpus_task, one_row, read_task, show_tokens
+from .templates import find_templates
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +36,7 @@ MAX_REFERENCE_TOKENS = 20_000_000
 _RANDOM_SETS, _CURVE_POINTS = 20, 8
 
 
+@experiment
 def ablate(
     model: Decoder,
     components: str | Iterable[str],
@@ -41,6 +48,7 @@ def ablate(
     layers: Layers = None,
     top: int | None = None,
     together: bool = False,
+    confirm: int = DEFAULT_CONFIRMED,
     metric: str | MetricFunction = "task",
     reference: Corpus | None = None,
     donor: str | None = None,
@@ -51,7 +59,7 @@ def ablate(
     exact_answers: bool = False,
     rows: int | None = None,
     context: int | None = None,
-    documents: str = "paragraphs",
+    documents: str = "auto",
     text: str = "text",
     bos: bool | None = None,
     seed: int = 0,
@@ -65,18 +73,26 @@ def ablate(
     averages a `reference` corpus, by default the prompts; `resample` copies from a `donor`,
     `"corrupted"` or `"other"`. `prompt`, `answer`, `foil` and `corrupted` name a table's columns,
     or with no task and no corpus are the texts themselves.
+
+    The `confirm` strongest zero ablations, or the `top` ones, are measured again with the mean, in
+    `mean_effect`. They are `confirmed` if at least a quarter of their effect remains.
     """
     check_choice("mode", mode, ("zero", "mean", "resample"))
-    if isinstance(metric, str):
+    check_range("`confirm`", confirm, 0)
+    if not callable(metric):
         check_choice("metric", metric, ("task", "kl", "loss"))
     is_written = task is None and corpus is None and prompt != "prompt" and answer != "answer"
     if (task is None) == (corpus is None) and not is_written:
         raise InputError("Give one thing to score: a task, a corpus, or a prompt and its answer.")
     reads_text = corpus is not None or reference is not None
-    has_text_options = (context, documents, text) != (None, "paragraphs", "text")
+    has_text_options = (context, documents, text) != (None, "auto", "text")
     has_columns = (prompt, answer, foil, corrupted) != ("prompt", "answer", None, None)
     check_pairing("The metric `loss`", metric == "loss", "a corpus", corpus is not None)
     check_pairing("A reference", reference is not None, "the mode `mean`", mode == "mean")
+    is_confirmable = mode == "zero" and not together
+    check_pairing(
+        "`confirm`", confirm not in (0, DEFAULT_CONFIRMED), "single zero ablations", is_confirmable
+    )
     check_pairing("A donor", donor, "the mode `resample`", mode == "resample")
     check_pairing("`top`", top is not None, "single components, not `together`", not together)
     check_pairing("`context`, `documents` or `text`", has_text_options, "a corpus", reads_text)
@@ -91,6 +107,7 @@ def ablate(
         scored = read_task(
             model, source, named, positions, rows, exact_answers=exact_answers, bos=bos, seed=seed
         )
+        show_tokens(model, scored)
     else:
         reader = CorpusReader(corpus, documents, text)
         scored = corpus_task(model, reader, positions, rows, context=context, bos=bos)
@@ -109,35 +126,46 @@ def ablate(
         sequences = [example.prompt for example in scored.examples]
         if reference is not None:
             reader = CorpusReader(reference, documents, text)
-            sequences = _reference_windows(model, reader, context, bos)
+            sequences = _reference_sequences(model, reader, context, bos)
             reference_names = reader.names
+        sweep = _with_means(sweep, chain(chosen, *orders), sequences, corpus is None)
         log.info(
-            "The mean is over %s: %d tokens",
+            "The mean is over %s: %d tokens. It goes by position in %d of %d rows, which follow "
+            "its templates.",
             ", ".join(reference_names or ["the prompts"]),
-            sum(len(s) - 1 for s in sequences),
+            sum(len(sequence) - 1 for sequence in sequences),
+            sum(any(example.mean_rows) for example in sweep.examples[: len(scored.examples)]),
+            len(scored.examples),
         )
-        sites = {component.site for order in (chosen, *orders) for component in order}
-        sweep = replace(sweep, means=site_means(model, sites, sequences))
 
     scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
     if together:
         table = _joint_effect(sweep, chosen, orders, scale)
     else:
         table = component_effects(sweep, chosen, scale, top=top, n_spare=len(spare), seed=seed)
+    if is_confirmable and confirm:
+        table = _confirmed(table, sweep, scored, top or confirm, has_templates=corpus is None)
     if "difference" in metric_name and table["baseline"].iloc[0] < 0:
         log.warning("The model prefers the foils, so a negative effect strengthens a wrong answer")
     table = table.assign(mode=mode, positions=positions_name(positions), metric=metric_name)
     options = {
-        **{"components": names, "mode": mode, "positions": positions, "layers": layers},
+        **{
+            "components": names,
+            "mode": mode,
+            "positions": positions_name(positions),
+            "layers": layers,
+        },
         **{"top": top, "together": together, "metric": metric_name, "reference": reference_names},
         **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
         **{"context": context if reads_text else None, "documents": documents, "text": text},
-        **{"corpus": corpus_names},
+        **{"corpus": corpus_names, "confirm": confirm},
         **{"bos": bos, "seed": seed, **asdict(columns)},
     }
     manifest = describe(
         "ablate", model, "" if is_written else scored.name, scored.content(), options
     )
+    if callable(metric):
+        manifest[FROM_PYTHON] = "a metric"
     manifest["prompts"] = scored.prompts(model)
     return finish(table, manifest | table.attrs, model, workspace)
 
@@ -148,7 +176,7 @@ def _prepared(
     """The examples with the donors that the mode reads, and only the positions that it edits."""
     examples = task.examples + spare
     if mode != "zero":
-        examples = [replace(example, edited=example.edited - {0}) for example in examples]
+        examples = _past_the_first_position(examples)
         if not any(example.edited for example in examples):
             raise InputError(f"The mode `{mode}` leaves the first position alone. Choose others.")
     if mode != "resample":
@@ -169,6 +197,44 @@ def _prepared(
         return next(list(drawn) for drawn in random.sample(prompts, 2) if list(drawn) != own)
 
     return [replace(example, donor=other_than(example.prompt)) for example in examples]
+
+
+def _past_the_first_position(examples: Sequence[Example]) -> list[Example]:
+    return [replace(example, edited=example.edited - {0}) for example in examples]
+
+
+def _with_means(
+    sweep: Sweep, components: Iterable[Component], reference: Sequences, by_position: bool
+) -> Sweep:
+    prompts = [example.prompt for example in sweep.examples] if by_position else []
+    sites = {component.site for component in components}
+    means = site_means(sweep.model, sites, reference, prompts)
+    if not by_position:
+        return replace(sweep, means=means.tables)
+    pairs = zip(sweep.examples, means.rows, strict=True)
+    examples = [replace(example, mean_rows=rows) for example, rows in pairs]
+    return replace(sweep, examples=examples, means=means.tables)
+
+
+def _confirmed(
+    table: pd.DataFrame, sweep: Sweep, task: Task, count: int, has_templates: bool
+) -> pd.DataFrame:
+    examples = _past_the_first_position(sweep.examples[: len(task.examples)])
+    prompts = [example.prompt for example in examples]
+    if not (has_mean(prompts) and any(example.edited for example in examples)):
+        log.info("Nothing is confirmed with the mean, which needs more tokens past the first")
+        return table
+    # A mean by position keeps whatever all rows share, so it could not remove their one answer.
+    by_position = has_templates and any(e.branches != examples[0].branches for e in examples)
+    scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
+
+    def mean_effects(rows: list[int]) -> "pd.Series[float]":
+        chosen = [Component.parse(name) for name in table["component"][rows]]
+        averaging = _with_means(replace(sweep, examples=examples), chosen, prompts, by_position)
+        scores = averaging.run([[each] for each in chosen], "Confirming", len(chosen))
+        return scale.table(chosen, scores, list(range(len(examples))))["effect"]
+
+    return with_confirmation(table, mean_effects, count)
 
 
 def _random_orders(model: Decoder, chosen: list[Component], seed: int) -> list[list[Component]]:
@@ -211,7 +277,18 @@ def _joint_effect(
     )
 
 
-def _reference_windows(
+def _reference_sequences(
+    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
+) -> list[list[int]]:
+    """Prompts are often saved one to a line, which in a corpus would run on as one paragraph."""
+    if reader.documents == "auto" and reader.has_text_files:
+        lines = _windows(model, replace(reader, documents="lines"), context, bos)
+        if find_templates(lines):
+            return lines
+    return _windows(model, reader, context, bos)
+
+
+def _windows(
     model: Decoder, reader: CorpusReader, context: int, bos: bool | None
 ) -> list[list[int]]:
     sequences, n_tokens = [], 0

@@ -6,14 +6,16 @@ from itertools import groupby
 
 import pandas as pd
 
+from ..models.checkpoints.loading import AnyModel, as_decoder
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.sites import AXES, Site, feature_axes, layers_with
 from .results.workspace import Location, describe, finish
 
 
-def info(model: Decoder, *, workspace: Location | None = None) -> pd.DataFrame:
+def info(model: AnyModel, *, workspace: Location | None = None) -> pd.DataFrame:
     """Three sections: the `architecture`, the `sites` with their shapes, and the `parameters`."""
+    model = as_decoder(model, needs_weights=False)
     config, ledger = (
         model.config,
         Counter(dict.fromkeys(("embedding", "attention", "FFN", "norms"), 0)),
@@ -42,9 +44,10 @@ def info(model: Decoder, *, workspace: Location | None = None) -> pd.DataFrame:
 
 
 def tokens(
-    model: Decoder, text: str, *, bos: bool | None = None, workspace: Location | None = None
+    model: AnyModel, text: str, *, bos: bool | None = None, workspace: Location | None = None
 ) -> pd.DataFrame:
     """The ids that the model is given. `猫[2/3]` is the second of three tokens for 猫."""
+    model = as_decoder(model, needs_weights=False)
     (ids,) = model.tokenizer.encode([text], bos)
     labels = model.tokenizer.vocabulary.labels(ids)
     table = pd.DataFrame({"position": range(len(ids)), "id": ids, "token": labels})

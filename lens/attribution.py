@@ -1,12 +1,12 @@
 """`attribute`: each component's direct share of a logit, with the norms' scales frozen."""
 
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pandas as pd
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from ..models.call import Activations
@@ -18,11 +18,14 @@ from ..models.sites import Site, find_sites
 from .batching import batches, watch
 from .components import GROUPS, components_of
 from .effects import Scale
+from .entry import experiment
 from .inputs.tables import Table
 from .results.workspace import Location, describe, finish
 from .showing.progress import progress
-from .sweep.engine import MAX_SCORES, Scores
-from .tasks.task import Columns, Task, read_task
+from .sweep.engine import MAX_SCORES
+from .sweep.rounding import Scores
+from .sweep.tree import Branch, Example
+from .tasks.task import Columns, Task, read_task, show_tokens
 
 Vectors = Float[Tensor, "row width"]
 Shares = Float[Tensor, "row _part"]
@@ -33,6 +36,7 @@ _KINDS = {
 }
 
 
+@experiment
 @torch.no_grad()
 def attribute(
     model: Decoder,
@@ -50,8 +54,9 @@ def attribute(
 ) -> pd.DataFrame:
     """Split the answer's logit, less the foil's, among `"layers"`, `"heads"` or `"neurons"`.
 
-    The rows, with `embed` and `bias`, add up to `total`, the logit before any soft cap. Of an
-    answer of several tokens, the first that differs from the foil's is read.
+    The rows, with `embed` and `bias`, add up to `total`, the logit before any soft cap. With no
+    foil, each of the answer's tokens counts, against the vocabulary's mean logit. With one, the
+    first tokens that differ do.
     """
     check_choice("level of attribution", by, _KINDS)
     config = model.config
@@ -64,18 +69,20 @@ def attribute(
     scored = read_task(
         model, task, columns, rows=rows, exact_answers=exact_answers, bos=bos, seed=seed
     )
-    prompts, directions = _targets(model, scored)
+    owners, prompts, directions = _targets(model, scored)
+    n_rows = len(scored.examples)
     names = ["embed", *components_of(config, _KINDS[by], range(config.n_layers)), "bias"]
-    if len(names) * len(prompts) > MAX_SCORES:
+    if len(names) * n_rows > MAX_SCORES:
         raise InputError(f"That is over the limit of {MAX_SCORES:,} shares. Use fewer rows.")
     wanted = ["embed", "z", "attn_out", "neurons", "mlp_out"] + ["router"] * bool(config.experts)
     sites = [site for name in wanted for site in find_sites(config, name)]
     sites.append(Site("resid_post", config.n_layers - 1))
-    shares, totals = torch.empty(len(prompts), len(names)), torch.empty(len(prompts))
+    shares, totals = torch.zeros(n_rows, len(names)), torch.zeros(n_rows)
     last: dict[int, dict[str, Activations]] = defaultdict(dict)
 
     def keep(site: Site, tensor: Activations) -> None:
-        last[site.layer][site.name] = tensor[range(len(tensor)), batch.mask.sum(dim=1) - 1]
+        ends = batch.mask.sum(dim=1) - 1
+        last[site.layer][site.name] = tensor[range(len(tensor)), ends].float()
 
     with progress("Attributing", len(prompts)) as advance:
         for batch in batches(model, prompts):
@@ -86,16 +93,17 @@ def attribute(
             for block in model.blocks:
                 block_parts, block_bias = _split_block(block, last[block.layer], direction, by)
                 parts, bias = parts + block_parts, bias + block_bias
-            shares[batch.rows] = torch.cat([*parts, bias], dim=1).cpu()
-            totals[batch.rows] = _dot(model.final_norm(final), target)[:, 0].cpu()
+            logits = _dot(model.final_norm(final), target)[:, 0]
+            shares.index_add_(0, owners[batch.rows], torch.cat([*parts, bias], dim=1).cpu())
+            totals.index_add_(0, owners[batch.rows], logits.cpu())
             advance(len(batch.rows))
-    scale = Scale(torch.ones(len(prompts)), origins=torch.zeros(len(prompts)))
-    table = scale.table(names, Scores(totals, shares.T), list(range(len(prompts))))
+    scale = Scale(torch.ones(n_rows), origins=torch.zeros(n_rows))
+    table = scale.table(names, Scores(totals, shares.T), list(range(n_rows)))
     table = table.rename(columns={"baseline": "total"})
     options = {
         "by": by,
         "exact_answers": exact_answers,
-        "rows": len(prompts),
+        "rows": n_rows,
         "bos": bos,
         "seed": seed,
     }
@@ -105,21 +113,39 @@ def attribute(
     return finish(table, manifest, model, workspace)
 
 
-def _targets(model: Decoder, task: Task) -> tuple[list[list[int]], Vectors]:
-    """Each row's prompt, and the direction whose logit is split."""
-    prompts, directions = [], []
-    for place, example in zip(task.places, task.examples, strict=True):
-        answers = [branch.ids for branch in example.branches]
-        columns = enumerate(zip(*answers, strict=False))
-        at = next((n for n, ids in columns if len(answers) == 1 or len(set(ids)) > 1), None)
-        if at is None:
-            raise InputError(f"In {place}, the answer and the foil have no token that differs.")
+def _targets(
+    model: Decoder, task: Task
+) -> tuple[Int[Tensor, "logit"], list[list[int]], Float[Tensor, "logit width"]]:
+    """For each logit that is split: its row of the task, the tokens before it, its direction."""
+    examples = [_as_read(*row) for row in zip(task.places, task.examples, strict=True)]
+    show_tokens(model, replace(task, examples=examples))
+    # Most of a raw logit is a shift that all tokens share, and that changes no probability.
+    parts = model.unembedding.split(1024)
+    typical = torch.stack([part.float().sum(dim=0) for part in parts]).sum(dim=0)
+    typical /= model.config.vocab_size
+    owners, prompts, directions = [], [], []
+    for row, example in enumerate(examples):
         # Where many answers are right, as in greater-than, each side counts as its mean.
         weights = torch.tensor([branch.weight for branch in example.branches], device=model.device)
         weights /= (weights[:, None] == weights).sum(dim=1)
-        prompts.append(example.prompt + answers[0][:at])
-        directions.append(weights @ model.unembedding[[ids[at] for ids in answers]].float())
-    return prompts, torch.stack(directions)
+        answers = [branch.ids for branch in example.branches]
+        for at, tokens in enumerate(zip(*answers, strict=True)):
+            owners.append(row)
+            prompts.append(example.prompt + answers[0][:at])
+            directions.append(weights @ (model.unembedding[list(tokens)] - typical))
+    return torch.tensor(owners), prompts, torch.stack(directions)
+
+
+def _as_read(place: str, example: Example) -> Example:
+    """Past the token where they part, an answer and a foil follow different text."""
+    if len(example.branches) == 1:
+        return example
+    columns = enumerate(zip(*(branch.ids for branch in example.branches), strict=False))
+    at = next((n for n, ids in columns if len(set(ids)) > 1), None)
+    if at is None:
+        raise InputError(f"In {place}, the answer and the foil have no token that differs.")
+    parted = [Branch(ids[at : at + 1], weight) for ids, weight in example.branches]
+    return replace(example, prompt=example.prompt + example.branches[0].ids[:at], branches=parted)
 
 
 def _dot(vectors: Float[Tensor, "*row width"] | None, direction: Vectors) -> Float[Tensor, "row 1"]:

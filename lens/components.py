@@ -1,5 +1,6 @@
 """Components as the field writes them: L9H9, L8N2049, L3MLP, L3ATTN, L4E2, L4E2N17."""
 
+import operator
 import re
 from collections.abc import Iterable
 from itertools import product
@@ -138,7 +139,10 @@ def find_layers(config: Config, layers: Layers) -> list[int]:
         return list(range(config.n_layers))
     if isinstance(layers, str):
         layers = parse_numbers(layers, "layers, such as 8-11 or 0,3")
-    chosen = sorted(set(map(int, layers if isinstance(layers, Iterable) else [layers])))
+    listed = list(layers) if isinstance(layers, Iterable) else [layers]
+    if any(isinstance(each, bool) or not hasattr(each, "__index__") for each in listed):
+        raise InputError("Layers are whole numbers, or text such as `8-11`.")
+    chosen = sorted(set(map(operator.index, listed)))
     if not chosen:
         raise InputError("The list of layers is empty.")
     for layer in (chosen[0], chosen[-1]):

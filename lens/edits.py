@@ -1,10 +1,12 @@
 """Edits: changes to a component or a site, at chosen positions, for the length of one call."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -15,12 +17,15 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from .components import find_component
-from .inputs.prompts import Prompts, Sequences, encode_prompts
-from .means import site_means
-from .positions import Positions, check_positions, select_positions
+from .defaults import A_MASK
+from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
+from .means import Means, site_means
+from .positions import Positions, check_positions, positions_name, select_positions
 
 Change = Callable[[Activations], Activations]
-Value = float | Tensor
+Value = float | np.number | Tensor | np.ndarray
+# A change that is bound to a site. It is also told each token's absolute position.
+_BoundChange = Callable[[Activations, Int[Tensor, "#batch position"]], Activations]
 # Where each kind of component can be edited besides its usual site.
 _OTHER_SITES = {
     "z": ("q", "k", "v", "scores", "pattern", "z", "head_out"),
@@ -34,13 +39,20 @@ class Mean:
 
 
 @dataclass(frozen=True, eq=False)
+class WithValue:
+    value: Value
+    combine: Callable[[Activations, Activations], Activations]  # the old values, and `value`
+
+
+@dataclass(frozen=True, eq=False)
 class Edit:
     name: str
     target: SiteSpec
-    change: Change | Mean
+    change: Change | Mean | WithValue
     positions: Positions = "all"
     site: str | None = None
-    flag: tuple[str, str] | None = None  # a command's option for it, and what follows the target
+    flag: tuple[str, str] | None = None  # a command's option for it, and that option's value
+    other_flags: Mapping[str, str] = field(default_factory=dict)  # that must go with it
 
     def __repr__(self) -> str:
         site = f" at {self.site}" if self.site else ""
@@ -80,7 +92,7 @@ def edit(
 
 def zero(target: SiteSpec, *, positions: Positions = "all", site: str | None = None) -> Edit:
     """Set the target to zero."""
-    return Edit("zero", target, torch.zeros_like, positions, site, ("zero", ""))
+    return Edit("zero", target, torch.zeros_like, positions, site, _flag("zero", target))
 
 
 def mean(
@@ -92,7 +104,8 @@ def mean(
 ) -> Edit:
     """Set the target to its mean over the reference, by default the prompts that are run.
 
-    The first position is neither averaged nor changed.
+    Where a prompt follows a template of the reference, each position gets its own mean over that
+    template's prompts. The first position is neither averaged nor changed.
     """
     return Edit("mean", target, Mean(reference), positions, site)
 
@@ -104,10 +117,10 @@ def replace(
     return Edit(
         f"replace by {_brief(value)}",
         target,
-        lambda values: _fitted(value, values),
+        WithValue(value, lambda _, new: new),
         positions,
         site,
-        _flag("set", value),
+        _flag("set", target, value),
     )
 
 
@@ -118,10 +131,10 @@ def scale(
     return Edit(
         f"scale by {_brief(factor)}",
         target,
-        lambda values: values * _fitted(factor, values),
+        WithValue(factor, operator.mul),
         positions,
         site,
-        _flag("scale", factor),
+        _flag("scale", target, factor),
     )
 
 
@@ -132,15 +145,17 @@ def add(
     return Edit(
         f"add {_brief(vector)}",
         target,
-        lambda values: values + _fitted(vector, values),
+        WithValue(vector, operator.add),
         positions,
         site,
-        _flag("add", vector),
+        _flag("add", target, vector),
     )
 
 
-def _flag(option: str, value: Value) -> tuple[str, str] | None:
-    return (option, f"={value}") if isinstance(value, Real) else None
+def _flag(option: str, target: SiteSpec, value: Value | None = None) -> tuple[str, str] | None:
+    if not (isinstance(target, str) and isinstance(value, Real | None)):
+        return None
+    return option, target if value is None else f"{target}={value}"
 
 
 def listed_edits(edits: Edit | Iterable[Edit] | None) -> list[Edit]:
@@ -151,7 +166,7 @@ def listed_edits(edits: Edit | Iterable[Edit] | None) -> list[Edit]:
 
 
 def _brief(value: Value) -> str:
-    return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else str(value)
+    return f"a tensor {list(value.shape)}" if isinstance(value, Tensor | np.ndarray) else str(value)
 
 
 def _fitted(value: Value, activations: Activations) -> Activations:
@@ -178,7 +193,8 @@ class Editor:
     ) -> None:
         lengths = [len(prompt) for prompt in prompts]
         self._lengths = torch.tensor(lengths, device=model.device)[:, None]
-        self.by_site: dict[Site, list[tuple[Edit, tuple[int, ...], Change]]] = defaultdict(list)
+        self.by_site: dict[Site, list[tuple[Edit, tuple[int, ...], _BoundChange]]]
+        self.by_site = defaultdict(list)
         edits = listed_edits(edits)
         placed = [(each, *place) for each in edits for place in each.places(model.config)]
         for each in edits:
@@ -189,11 +205,12 @@ class Editor:
         for key, source in {id(m.reference): m.reference for m, _ in averaged}.items():
             reference = prompts if source is None else encode_prompts(model, source, bos)
             sites = {site for each, site in averaged if id(each.reference) == key}
-            means[key] = site_means(model, sites, reference)
+            means[key] = site_means(model, sites, reference, prompts)
         for each, site, unit in placed:
-            change = each.change
-            if isinstance(change, Mean):
-                change = means[id(change.reference)][site][unit].expand_as
+            if isinstance(each.change, Mean):
+                change = _to_means(means[id(each.change.reference)], site, unit)
+            else:
+                change = _bound(each.change, model.config, site, unit)
             self.by_site[site].append((each, unit, change))
 
     def apply(
@@ -204,21 +221,52 @@ class Editor:
             if isinstance(each.change, Mean):
                 chosen = chosen & (positions > 0)
             if chosen.any():
-                tensor = _changed(site, tensor, unit, change, chosen)
+                tensor = _changed(site, tensor, unit, change, positions, chosen)
         return tensor
+
+
+def _to_means(means: Means, site: Site, unit: tuple[int, ...]) -> _BoundChange:
+    table = means.tables[site].movedim(0, len(unit))[unit]
+    # Row 0, the mean over all positions, serves whatever lies past a prompt's own rows.
+    rows, _ = pad([[*each, 0] for each in means.rows], table.device)
+
+    def change(_: Activations, positions: Int[Tensor, "#batch position"]) -> Activations:
+        return table[rows.take_along_dim(positions.clamp(max=rows.shape[1] - 1), dim=1)]
+
+    return change
+
+
+def _bound(
+    change: Change | WithValue, config: Config, site: Site, unit: tuple[int, ...]
+) -> _BoundChange:
+    if not isinstance(change, WithValue):
+        return lambda old, _: change(old)
+    value, sizes = change.value, tuple(feature_axes(config, site).values())
+    if unit and isinstance(value, Tensor | np.ndarray):
+        # Of a record of the whole site, a head or a neuron takes its own part.
+        first = _first_unit_axis(site)
+        n_axes = 2 + len(sizes) + ("key" in AXES[site.name])
+        if value.ndim == n_axes and value.shape[first : first + len(unit)] == sizes[: len(unit)]:
+            value = value[(slice(None),) * first + unit]
+    return lambda old, _: change.combine(old, _fitted(value, old))
+
+
+def _first_unit_axis(site: Site) -> int:
+    return 1 if site.position_axis == 2 else 2
 
 
 def _changed(
     site: Site,
     tensor: Activations,
     unit: tuple[int, ...],
-    change: Change,
+    change: _BoundChange,
+    positions: Int[Tensor, "#batch position"],
     chosen: Bool[Tensor, "batch position"],
 ) -> Activations:
     heads_first = site.position_axis == 2
-    index = (slice(None),) * (1 if heads_first else 2) + unit
+    index = (slice(None),) * _first_unit_axis(site) + unit
     old = tensor[index]
-    new = change(old)
+    new = change(old, positions)
     if not isinstance(new, Tensor):
         raise InputError(f"An edit's function must return a tensor, not {type(new).__name__}.")
     where: Tensor = chosen[:, None] if heads_first and not unit else chosen
@@ -230,19 +278,28 @@ def _changed(
 
 def edit_options(
     edits: Edit | Iterable[Edit] | None, flags: Sequence[str] = ("zero",)
-) -> dict[str, list[str]]:
-    """For a manifest: the edits as a command's `flags` spell them, and any others as `edits`.
+) -> dict[str, object]:
+    """For a manifest: the edits as a command's `flags` spell them, or else as `edits`.
 
-    A command applies its flags in the order given here, so a target's edits must keep to it.
+    A command applies its flags in the order given here, so a target's edits must keep to it. It
+    has one `--positions` for them all, if that is among the flags.
     """
-    options, reached = defaultdict(list), defaultdict[SiteSpec, int](int)
-    for each in listed_edits(edits):
-        flag, suffix = each.flag or ("", "")
-        is_everywhere = isinstance(each.positions, str) and each.positions == "all"
-        is_spelled = flag in flags[reached[each.target] :] and is_everywhere and not each.site
-        if is_spelled and isinstance(each.target, str):
-            reached[each.target] = flags.index(flag)
-            options[flag].append(each.target + suffix)
-        else:
-            options["edits"].append(repr(each))
-    return dict(options)
+    listed = listed_edits(edits)
+    unspelled: dict[str, object] = {"edits": list(map(repr, listed))}
+    specs, reached = defaultdict[str, list[str]](list), defaultdict[SiteSpec, int](int)
+    others: dict[str, str] = {}
+    is_moved = False
+    for each in listed:
+        flag, spec = each.flag or ("", "")
+        if each.site or flag not in flags[reached[each.target] :]:
+            return unspelled
+        if any(others.setdefault(name, value) != value for name, value in each.other_flags.items()):
+            return unspelled
+        reached[each.target] = flags.index(flag)
+        specs[flag].append(spec)
+        is_moved |= positions_name(each.positions) != ("text" if flag == "steer" else "all")
+    if is_moved:
+        others["positions"], *more = {positions_name(each.positions) for each in listed}
+        if more or "positions" not in flags or others["positions"] == A_MASK:
+            return unspelled
+    return {**specs, **others}

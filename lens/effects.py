@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
+import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch import Tensor
 from ..models.errors import check_range
 from .components import Component
 from .results.intervals import ratio_interval
-from .sweep.engine import Scores, Sweep
+from .sweep.engine import Sweep
+from .sweep.rounding import Scores
 from .sweep.screening import strongest
 
 log = logging.getLogger(__name__)
@@ -31,16 +33,20 @@ class Scale:
         origins = scores.base if self.origins is None else self.origins
         changes, units = (scores.edited[:, rows] - origins[rows]).numpy(), self.units[rows].numpy()
         effect, low, high = ratio_interval(changes, units)
-        return pd.DataFrame(
-            {
-                "component": list(map(str, names)),
-                "baseline": float(scores.base[rows].double().sum() / units.sum()),
-                "effect": effect,
-                "low": low,
-                "high": high,
-                "per_prompt": list(changes / units.mean()),
-            }
-        )
+        columns = {
+            "component": list(map(str, names)),
+            "baseline": float(scores.base[rows].double().sum() / units.sum()),
+            "effect": effect,
+            "low": low,
+            "high": high,
+        }
+        if scores.rounding is not None:
+            margin = scores.rounding.numpy() / abs(units.mean())
+            # One row gives no interval of its own, so the rounding is all of it.
+            columns["low"] = np.where(margin > 0, np.fmin(low, effect) - margin, low)
+            columns["high"] = np.where(margin > 0, np.fmax(high, effect) + margin, high)
+            columns["rounding"] = margin
+        return pd.DataFrame(columns | {"per_prompt": list(changes / units.mean())})
 
 
 def component_effects(
@@ -67,7 +73,7 @@ def component_effects(
         held_out = sorted(Random(seed).sample(rows, len(rows) // 4))
     choosing = sorted({*rows} - {*held_out})
     winners, screening = strongest(own, components, top, choosing)
-    scores = sweep.run([[each] for each in winners], "Scoring the winners")
+    scores = sweep.run([[each] for each in winners], "Scoring the winners", len(winners))
     table = scale.table(winners, scores, rows)
     if held_out:
         log.info(

@@ -9,12 +9,14 @@ from ..models.errors import check_range
 from ..models.sites import Site, find_sites
 from .batching import batches, watch
 from .components import components_of
+from .entry import experiment
 from .results.workspace import Location, describe, finish
 
 MAX_LENGTH = 1024  # whole patterns are computed
 _FIRST_ID, _LAST_ID = 100, 20_000  # common tokens, past the special ones
 
 
+@experiment
 def heads(
     model: Decoder,
     *,

@@ -7,7 +7,8 @@ from ..models.decoder import Decoder
 from ..models.errors import check_range
 from .components import Layers, find_layers
 from .edits import Edit, edit_options
-from .inputs.prompts import Prompts
+from .entry import experiment
+from .inputs.prompts import Prompts, spelling_of, text_of
 from .recording import check_rows, run
 from .results.workspace import Location, describe, finish
 from .weights import largest
@@ -15,6 +16,7 @@ from .weights import largest
 _ROWS_AT_ONCE = 128
 
 
+@experiment
 @torch.no_grad()
 def logit_lens(
     model: Decoder,
@@ -45,7 +47,7 @@ def logit_lens(
     for some in positions.split(max(1, _ROWS_AT_ONCE // len(chosen))):
         # The last layer stands at the end either way.
         read = states[some.tolist(), : len(chosen) + (last[1] not in chosen)]
-        probabilities = model.unembed(read).float().softmax(dim=-1)
+        probabilities = model.unembed(read).softmax(dim=-1)
         top, ids = (
             t.unflatten(0, read.shape[:2]) for t in largest(probabilities.flatten(0, 1), top_k)
         )
@@ -66,9 +68,8 @@ def logit_lens(
         parts.append(pd.DataFrame(arrays))
     table, vocabulary = pd.concat(parts, ignore_index=True), model.tokenizer.vocabulary
     table.insert(3, "token", [vocabulary.text([token]) for token in table["id"].tolist()])
-    text = prompt if isinstance(prompt, str) else vocabulary.text(sequence)
+    text = text_of(model, prompt, sequence, bos)
     options = {"prompt": text, "position": position, "all_positions": position is None}
     settings = {"top_k": top_k, "layers": layers, "bos": bos, **edit_options(edits)}
-    return finish(
-        table, describe("lens", model, "", sequence, options | settings), model, workspace
-    )
+    manifest = describe("lens", model, "", sequence, options | settings)
+    return finish(table, manifest | spelling_of(model, [text], [sequence], bos), model, workspace)

@@ -1,8 +1,11 @@
 """Mean activations over a reference, for mean ablation."""
 
+import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
+from jaxtyping import Float
 
 from ..models.call import Activations
 from ..models.decoder import Decoder
@@ -11,37 +14,96 @@ from ..models.sites import Site, feature_axes
 from .batching import batches, watch
 from .inputs.prompts import Sequences
 from .showing.progress import progress
+from .templates import Fit, best_fit, find_templates
+
+MAX_MEANS_GB = 16
+POOLED = 0  # the row of the mean over all positions
+
+
+class Means(NamedTuple):
+    tables: dict[Site, Float[torch.Tensor, "row ..."]]
+    rows: list[list[int]]  # for each prompt and position, its row of the tables; past them, row 0
+
+
+def has_mean(reference: Sequences) -> bool:
+    """False where the mean would be the activation itself."""
+    contexts = {tuple(sequence[:3]) for sequence in reference if len(sequence) > 1}
+    return len(contexts) > 1 or any(len(context) == 3 for context in contexts)
 
 
 def site_means(
-    model: Decoder, sites: Collection[Site], reference: Sequences
-) -> dict[Site, Activations]:
-    """Each site's mean over the reference's tokens, without the first position's huge values.
+    model: Decoder, sites: Collection[Site], reference: Sequences, prompts: Sequences = ()
+) -> Means:
+    """Each site's means over the reference, without the first position's huge values.
 
-    An expert's neurons are averaged over the tokens that went to that expert.
+    For one of the `prompts` that follows a template of the reference, each position has its own
+    mean over that template's members. That keeps what the template says, and removes only what
+    fills it. All else gets the mean over every position. An expert's neurons are averaged over the
+    tokens that went to that expert.
     """
     for site in sites:
         if site.position_axis != 1:
             raise InputError(f"{site.name!r} has no mean: its shape depends on the prompt.")
-    contexts = {tuple(sequence[:3]) for sequence in reference if len(sequence) > 1}
-    if len(contexts) < 2 and all(len(context) < 3 for context in contexts):
+    if not has_mean(reference):
         raise InputError(
             "The reference for the mean has fewer than two tokens past the first position, so "
             "the mean would be the activation itself. Give a larger reference."
         )
-    totals: dict[Site, Activations] = {}
-    counts: dict[Site, Activations] = {}
+    rows, first_rows, n_rows = _assign_rows(reference, prompts)
+    shapes = {site: [*feature_axes(model.config, site).values()] for site in sites}
+    if (gigabytes := 4 * n_rows * sum(map(math.prod, shapes.values())) / 1e9) > MAX_MEANS_GB:
+        raise InputError(
+            f"The means would take {gigabytes:,.0f} GB, and the limit is {MAX_MEANS_GB}. Ablate "
+            "fewer layers at a time."
+        )
+    totals = {site: torch.zeros(n_rows, *shapes[site], device=model.device) for site in sites}
+    counts = {site: torch.zeros_like(totals[site][..., :1]) for site in sites}
 
     def add(site: Site, tensor: Activations) -> None:
         text = tensor[:, 1:][batch.mask[:, 1:]].float()
         counted = torch.ones_like(text[..., :1])
         if list(feature_axes(model.config, site)) == ["expert", "neuron"]:
             counted = text.any(dim=-1, keepdim=True).float()
-        totals[site] = text.sum(dim=0) + totals.get(site, 0)
-        counts[site] = counted.sum(dim=0) + counts.get(site, 0)
+        for sums, values in ((totals[site], text), (counts[site], counted)):
+            sums[POOLED] += values.sum(dim=0)
+            sums.index_add_(0, targets[targets != POOLED], values[targets != POOLED])
 
     with progress("Averaging the reference", sum(map(len, reference))) as advance:
         for batch in batches(model, reference):
+            targets = batch.ids.new_tensor(
+                [
+                    first_rows[row] + position if row in first_rows else POOLED
+                    for row in batch.rows
+                    for position in range(1, len(reference[row]))
+                ]
+            )
             watch(model, batch, sites, add)
             advance(int(batch.mask.sum()))
-    return {site: (totals[site] / counts[site].clamp(min=1)).to(model.dtype) for site in sites}
+    for site, table in totals.items():
+        table /= counts[site].clamp(min=1)
+        table.copy_(torch.where(counts[site] > 0, table, table[POOLED]))
+    return Means(totals, rows)
+
+
+def _assign_rows(
+    reference: Sequences, prompts: Sequences
+) -> tuple[list[list[int]], dict[int, int], int]:
+    """The prompts' rows, the first row of each reference sequence that counts, and the number of
+    rows. Only the templates that some prompt follows get any."""
+    templates = find_templates(reference) if prompts else []
+    own = {
+        tuple(reference[member]): Fit(number, list(range(len(template.pattern))))
+        for number, template in enumerate(templates)
+        for member in template.members
+    }
+    fits = [own.get(tuple(prompt)) or best_fit(prompt, templates) for prompt in prompts]
+    starts, n_rows = {}, 1
+    for number in sorted({fit.template for fit in fits if fit}):
+        starts[number] = n_rows
+        n_rows += len(templates[number].pattern)
+    rows = [
+        [POOLED if at is None else starts[fit.template] + at for at in fit.places] if fit else []
+        for fit in fits
+    ]
+    first_rows = {row: start for n, start in starts.items() for row in templates[n].members}
+    return rows, first_rows, n_rows

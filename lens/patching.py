@@ -10,21 +10,24 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice
 from .components import Component, Layers, find_components
 from .effects import Scale, component_effects
+from .entry import experiment
 from .inputs.tables import Table
 from .positions import Positions, positions_name
+from .results.reproducing import FROM_PYTHON
 from .results.workspace import Location, describe, finish
 from .showing.progress import progress
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.paths import find_receiver, patch_paths
 from .sweep.tree import Example
-from .tasks.task import Columns, Task, read_task
+from .tasks.task import Columns, Task, read_task, show_tokens
 
 log = logging.getLogger(__name__)
 
 _SMALLEST_GAP = 1e-3  # relative to the rows' typical score
 
 
+@experiment
 def patch(
     model: Decoder,
     components: str | Iterable[str],
@@ -36,7 +39,7 @@ def patch(
     to: str | None = None,
     layers: Layers = None,
     top: int | None = None,
-    metric: MetricFunction | None = None,
+    metric: str | MetricFunction | None = None,
     prompt: str = "prompt",
     answer: str = "answer",
     foil: str | None = None,
@@ -54,6 +57,9 @@ def patch(
     `to` patches only the path from each head to `"logits"` or to a head's input (`"L8H6.v"`).
     """
     check_choice("direction", direction, ("restore", "corrupt"))
+    if not callable(metric):
+        check_choice("metric", metric or "task", ["task"])
+        metric = None
     if sum([by_position, to is not None, top is not None]) > 1:
         raise InputError("Choose one of `by_position`, `to` and `top`.")
     names = [components] if isinstance(components, str) else list(components)
@@ -64,6 +70,7 @@ def patch(
         model, task, columns, positions, rows, exact_answers=exact_answers, bos=bos, seed=seed
     )
     _check_pairs(scored)
+    show_tokens(model, scored)
 
     spare = scored.spare if top and metric is None else []
     clean = scored.examples + spare
@@ -95,12 +102,19 @@ def patch(
         direction=direction, positions=positions_name(positions), metric=metric_name, **ends
     )
     options = {
-        **{"components": names, "direction": direction, "positions": positions, "to": to},
+        **{
+            "components": names,
+            "direction": direction,
+            "positions": positions_name(positions),
+            "to": to,
+        },
         **{"by_position": by_position, "layers": layers, "top": top, "metric": metric_name},
         **{"exact_answers": exact_answers, "rows": len(own), "bos": bos, "seed": seed},
         **asdict(columns),
     }
     manifest = describe("patch", model, scored.name, scored.content(), options)
+    if metric:
+        manifest[FROM_PYTHON] = "a metric"
     manifest["prompts"] = scored.prompts(model)
     return finish(table, manifest | table.attrs, model, workspace)
 

@@ -10,11 +10,14 @@ from ..models.call import Call
 from ..models.decoder import Decoder
 from .components import components_of, find_unit
 from .edits import Edit, edit_options, listed_edits
-from .inputs.prompts import Prompts
+from .entry import experiment
+from .inputs.prompts import Prompts, spelling_of, text_of
 from .recording import Run, check_rows, run
 from .results.workspace import Location, describe, finish
 
 
+@experiment
+@torch.no_grad()
 def attention(
     model: Decoder,
     prompt: Prompts,
@@ -56,7 +59,7 @@ def attention(
         "weight": weights.flatten().float().cpu().numpy(),
     }
     table = pd.DataFrame(columns)[key <= queries[row]].reset_index(drop=True)
-    text = prompt if isinstance(prompt, str) else model.tokenizer.vocabulary.text(ids)
+    text = text_of(model, prompt, ids, bos)
     options = {
         "prompt": text,
         "head": head,
@@ -64,7 +67,8 @@ def attention(
         "bos": bos,
         **edit_options(edits),
     }
-    return finish(table, describe("attention", model, "", ids, options), model, workspace)
+    manifest = describe("attention", model, "", ids, options)
+    return finish(table, manifest | spelling_of(model, [text], [ids], bos), model, workspace)
 
 
 def _rows(result: Run, layer: int, queries: list[int]) -> Float[Tensor, "head query key"]:
@@ -72,4 +76,5 @@ def _rows(result: Run, layer: int, queries: list[int]) -> Float[Tensor, "head qu
     keys = torch.arange(result.ids.shape[1], device=result.ids.device)[None]
     call = Call(keys[:, queries], regimes=0 * keys[:, :1], key_positions=keys)
     q, k = result["q", layer][:, queries], result["k", layer]
-    return result.model.blocks[layer].attention.pattern(q, [k], call)[0]
+    attention = result.model.blocks[layer].attention
+    return attention.pattern(q, [attention.centred(k)], call)[0]

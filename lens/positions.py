@@ -1,5 +1,7 @@
 """Choosing the positions at which an edit acts."""
 
+import operator
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,10 +9,11 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from ..models.errors import InputError
+from ..models.errors import InputError, check_range
 from .components import parse_numbers
+from .defaults import A_MASK
 
-Positions = str | int | np.integer | Sequence[int] | slice | Bool[Tensor, "_batch _position"]
+Positions = str | int | np.integer | Sequence[int] | slice | Tensor | np.ndarray
 NAMED_POSITIONS: dict[str, slice | list[int]] = {
     "all": slice(None),
     "text": slice(1, None),
@@ -22,10 +25,21 @@ def _parsed(choice: Positions) -> list[int] | slice | Bool[Tensor, "_batch _posi
     if isinstance(choice, str):
         if choice in NAMED_POSITIONS:
             return NAMED_POSITIONS[choice]
-        return parse_numbers(choice, "positions: all, text, last, or numbers such as 2,5-7")
-    if isinstance(choice, slice | Tensor):
+        if not re.fullmatch(r"(-?\d{1,6})?(:(-?\d{1,6})?){1,2}", choice):
+            return parse_numbers(choice, "positions: all, text, last, or numbers such as 2,5-7")
+        choice = slice(*(int(part) if part else None for part in choice.split(":")))
+    if isinstance(choice, slice):
+        check_range("A slice's step", 1 if choice.step is None else choice.step, 1)
         return choice
-    return [int(choice)] if isinstance(choice, int | np.integer) else list(choice)
+    try:
+        given = torch.as_tensor(choice)
+        if given.dtype == torch.bool:
+            return given[None] if given.ndim == 1 else given
+        return list(map(operator.index, torch.atleast_1d(given).tolist()))
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            "Positions are a name, whole numbers, a slice, or a mask of True and False."
+        ) from None
 
 
 def select_positions(
@@ -73,4 +87,11 @@ def check_positions(choice: Positions, lengths: Sequence[int], n_more: int = 0) 
 
 
 def positions_name(choice: Positions) -> str:
-    return "a mask" if isinstance(choice, Tensor) else str(choice)
+    """As `--positions` takes them."""
+    if isinstance(choice, str):
+        return choice
+    parsed = _parsed(choice)
+    if isinstance(parsed, slice):
+        parts = [parsed.start, parsed.stop, *([parsed.step] if parsed.step else [])]
+        return ":".join("" if part is None else str(part) for part in parts)
+    return A_MASK if isinstance(parsed, Tensor) else ",".join(map(str, parsed))

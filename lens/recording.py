@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +18,16 @@ from ..models.config import Config
 from ..models.decoder import Decoder, Residual
 from ..models.errors import InputError, check_range
 from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
+from ..models.watching import write_marks
 from .components import Layers, find_layers
 from .edits import Edit, Editor
+from .entry import experiment
 from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 
 MAX_RUN_GB = 16
 MAX_TABLE_ROWS = 10_000_000
 _MOSTLY_REAL = 0.8  # in a batch with more padding, the products skip it
+_MOST_LOGITS_SAVED_UNREAD = 2**24
 _LOGIT_ROWS = 512  # the loss unembeds this many tokens at a time
 SiteSpecs = SiteSpec | Iterable[SiteSpec]
 
@@ -41,12 +47,24 @@ def choose_sites(config: Config, specs: SiteSpecs, layers: Layers = None) -> lis
 
 
 class Records:
-    model: Decoder
+    """Activations by site. `torch.save` keeps them without the model."""
+
+    config: Config
     records: dict[Site, Activations]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only tensors and plain values, which `torch.load` reads without unpickling code."""
+        records = {tuple(site): record.detach() for site, record in self.records.items()}
+        return {"config": asdict(self.config), "records": records}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.config = Config.from_json(state["config"])
+        self.records = {Site(*site): record for site, record in state["records"].items()}
 
     def __getitem__(self, spec: SiteSpec) -> Activations:
         """`run["neurons", 5]` is one layer's record; `run["neurons"]` stacks the recorded ones."""
-        found = [self.records[s] for s in find_sites(self.model.config, spec) if s in self.records]
+        found = [self.records[s] for s in find_sites(self.config, spec) if s in self.records]
         if not found:
             raise InputError(f"{spec!r} was not recorded. Name it in `record=`.")
         if spec == "embed" or not isinstance(spec, str):
@@ -62,7 +80,7 @@ class Run(Records):
     def __init__(
         self, model: Decoder, prompts: Sequences, sites: list[Site], editor: Editor, grad: bool
     ) -> None:
-        self.model, self._prompts, self._grad = model, prompts, grad
+        self.model, self.config, self._prompts, self._grad = model, model.config, prompts, grad
         self.ids, self.mask = pad(prompts, model.device)
         self.records = {}
         records, mask, wanted = self.records, self.mask, set(sites)
@@ -85,7 +103,8 @@ class Run(Records):
         if sum(lengths) < _MOSTLY_REAL * mask.numel():
             self._call.real = mask.flatten().nonzero()[:, 0]
         self._stop = 1 + max(site.layer for site in watched) if sites else model.config.n_layers
-        self._weights = model.weight_versions()
+        self._weights = list(model.parameters())  # held, so that no other takes one's id
+        self._marks = write_marks(self._weights)
         with torch.set_grad_enabled(grad):
             embedded = model.embed(self.ids, self._call)
             self._residual = model.run_layers(embedded, self._call, stop=self._stop)
@@ -97,9 +116,10 @@ class Run(Records):
 
     @cached_property
     def logits(self) -> Float[Tensor, "batch position vocab"]:
-        check_size("logits", self.ids.numel() * self.model.config.vocab_size, self.model)
+        check_size("logits", 4 * self.ids.numel() * self.config.vocab_size)
         with torch.set_grad_enabled(self._grad):
-            return self._call.each_token(self.model.unembed, self._finish())
+            final = self._finish()
+            return self._call.each_token(self.model.unembed, final)
 
     @cached_property
     def loss(self) -> Float[Tensor, ""]:
@@ -107,7 +127,18 @@ class Run(Records):
         if not self.mask[:, 1:].any():
             raise InputError("A loss needs a prompt of at least two tokens.")
         with torch.set_grad_enabled(self._grad):
-            return token_losses(self.model, self._finish(), self.ids, self.mask).mean()
+            final = self._finish()
+            return token_losses(self.model, final, self.ids, self.mask).mean()
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_small = self.ids.numel() * self.config.vocab_size <= _MOST_LOGITS_SAVED_UNREAD
+        state = super().__getstate__() | {"ids": self.ids, "mask": self.mask}
+        for name in ("tokens", "logits", "loss"):
+            if name in vars(self) or name == "tokens" or is_small:
+                with suppress(InputError):  # such as the loss of one token
+                    value = getattr(self, name)
+                    state[name] = value.detach() if isinstance(value, Tensor) else value
+        return state
 
     def only_position(self, position: int) -> int:
         """Check that this is a run of one prompt, which has the position. Count it from 0."""
@@ -118,13 +149,19 @@ class Run(Records):
         return position % length
 
     def _finish(self) -> Residual:
-        if self.model.weight_versions() != self._weights:
+        if "model" not in vars(self):
+            raise InputError("This run was saved without its logits. Read them before saving it.")
+        if write_marks(list(self.model.parameters())) != self._marks:
             raise InputError("The model's weights changed after this run. Run it again.")
         self._residual = self.model.run_layers(self._residual, self._call, start=self._stop)
         self._stop = self.model.config.n_layers
         return self._residual
 
 
+torch.serialization.add_safe_globals([Run])
+
+
+@experiment
 def run(
     model: Decoder,
     prompts: Prompts,
@@ -135,7 +172,7 @@ def run(
     bos: bool | None = None,
     grad: bool = False,
 ) -> Run:
-    """Run a string, several strings or a tensor of ids as one batch.
+    """Run a string, several strings, token ids or a tokenizer's output as one batch.
 
     `record` takes site names and `(name, layer)` pairs; a record is taken after the edits at its
     site. Layers past the last record or edit run only when the logits or the loss are read.
@@ -150,7 +187,8 @@ def run(
         for site in sites
     )
     working = 3 * model.config.ffn_width
-    check_size("activations", len(sequences) * longest * (per_token + working), model)
+    itemsize = 4 if any("neuron" not in site.name for site in sites) else model.dtype.itemsize
+    check_size("activations", len(sequences) * longest * (per_token + working) * itemsize)
     return Run(model, sequences, sites, Editor(model, edits, sequences, bos), grad)
 
 
@@ -164,7 +202,7 @@ def token_losses(
     predicted = mask[:, 1:]
     residuals, targets = final[:, :-1][predicted], ids[:, 1:][predicted]
     losses = [
-        F.cross_entropy(model.unembed(residual).float(), target, reduction="none")
+        F.cross_entropy(model.unembed(residual), target, reduction="none")
         for residual, target in zip(
             residuals.split(_LOGIT_ROWS), targets.split(_LOGIT_ROWS), strict=True
         )
@@ -172,8 +210,8 @@ def token_losses(
     return torch.cat(losses)
 
 
-def check_size(what: str, n_values: int, model: Decoder) -> None:
-    if (gigabytes := n_values * model.dtype.itemsize / 1e9) > MAX_RUN_GB:
+def check_size(what: str, n_bytes: int) -> None:
+    if (gigabytes := n_bytes / 1e9) > MAX_RUN_GB:
         raise InputError(
             f"This run's {what} would take {gigabytes:,.0f} GB, and the limit is {MAX_RUN_GB}. "
             "Run fewer prompts at once, or stream them with `ls.collect`."

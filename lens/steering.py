@@ -9,13 +9,15 @@ from ..models.decoder import Decoder
 from ..models.errors import check_pairing, check_range
 from ..models.generation import Sampling, generate_ids
 from .edits import Edit, Editor, edit_options, listed_edits
-from .inputs.prompts import Prompts, Sequences, encode_prompts
+from .entry import experiment
+from .inputs.prompts import Prompts, Sequences, encode_prompts, spelling_of, text_of
 from .recording import check_size
 from .results.workspace import Location, describe, finish
 
 OnText = Callable[[int, str], object]
 
 
+@experiment
 def generate(
     model: Decoder,
     prompts: Prompts,
@@ -45,28 +47,28 @@ def generate(
     sequences, config = encode_prompts(model, prompts, bos), model.config
     per_token = 2 * config.n_layers * config.n_kv_heads * config.head_width + 3 * config.ffn_width
     n_tokens = len(sequences) * (max(map(len, sequences)) + max_new_tokens)
-    check_size("cache", n_tokens * per_token, model)
+    check_size("cache", n_tokens * per_token * model.dtype.itemsize)
     edits = listed_edits(edits)
     editor = Editor(model, edits, sequences, bos, n_more=max_new_tokens - 1)
 
-    text, prefix = model.tokenizer.vocabulary.text, model.tokenizer.prefix(bos)
+    text = model.tokenizer.vocabulary.text
     ids = _continue(model, sequences, max_new_tokens, sampling, editor, on_text)
-    shown = [text(each[len(prefix) :] if each[:1] == prefix else each) for each in sequences]
-    table = pd.DataFrame({"prompt": shown, "text": list(map(text, ids)), "ids": ids})
+    texts = [text_of(model, prompts, each, bos) for each in sequences]
+    table = pd.DataFrame({"prompt": texts, "text": list(map(text, ids)), "ids": ids})
     if edits and compare:
         unedited = _continue(
             model, sequences, max_new_tokens, sampling, Editor(model, (), sequences)
         )
         table.insert(2, "unedited", list(map(text, unedited)))
-    texts = table["prompt"].tolist()
     options = {
         "prompts": texts,
         "max_new_tokens": max_new_tokens,
         "bos": bos,
-        **edit_options(edits, ("zero", "set", "scale", "add")),
+        **edit_options(edits, ("zero", "set", "scale", "add", "steer", "positions")),
         **vars(sampling),
     }
-    return finish(table, describe("generate", model, "", sequences, options), model, workspace)
+    manifest = describe("generate", model, "", sequences, options)
+    return finish(table, manifest | spelling_of(model, texts, sequences, bos), model, workspace)
 
 
 def _continue(

@@ -8,10 +8,10 @@ from torch import Tensor
 from ..models.decoder import Decoder
 from ..models.errors import check_range
 from ..models.ffn import MixtureOfExperts
-from ..models.products import linear
 from .components import Layers, find_layers, neuron_at
 from .edits import Edit, edit_options
-from .inputs.prompts import Prompts
+from .entry import experiment
+from .inputs.prompts import Prompts, spelling_of, text_of
 from .recording import run
 from .results.workspace import Location, describe, finish
 from .weights import largest, layer_values, value_norms
@@ -33,6 +33,7 @@ def coefficients(
     return neurons * ffn.gates(router).repeat_interleave(neurons.shape[1] // router.shape[1], dim=1)
 
 
+@experiment
 @torch.no_grad()
 def sub_updates(
     model: Decoder,
@@ -63,7 +64,7 @@ def sub_updates(
         weights, values = coefficients(model, layer, neurons, router)[0], layer_values(model, layer)
         sizes = weights.float().abs() * value_norms(model, layer)
         chosen = sizes.topk(min(top, len(sizes))).indices
-        updates.append(weights[chosen, None] * values[chosen])
+        updates.append(weights[chosen, None].float() * values[chosen])
         columns = {
             "layer": layer,
             "component": [str(neuron_at(config, layer, n)) for n in chosen.tolist()],
@@ -71,7 +72,7 @@ def sub_updates(
             "dominance": (sizes[chosen] / sizes.sum()).tolist(),
         }
         parts.append(pd.DataFrame(columns))
-    logits, text = linear(torch.cat(updates), model.unembedding), model.tokenizer.vocabulary.text
+    logits, text = model.project(torch.cat(updates)), model.tokenizer.vocabulary.text
     promoted = largest(logits, _TOKENS_SHOWN)[1].tolist()
     table = pd.concat(parts, ignore_index=True).assign(
         logit=logits[:, predicted].tolist(),
@@ -80,6 +81,8 @@ def sub_updates(
         projection="raw",
     )
     ids = result.ids[0].tolist()
-    options = {"prompt": prompt if isinstance(prompt, str) else text(ids), "position": position}
+    written = text_of(model, prompt, ids, bos)
+    options = {"prompt": written, "position": position}
     options |= {"top": top, "layers": layers, "bos": bos, **edit_options(edits)}
-    return finish(table, describe("sub-updates", model, "", ids, options), model, workspace)
+    manifest = describe("sub-updates", model, "", ids, options)
+    return finish(table, manifest | spelling_of(model, [written], [ids], bos), model, workspace)

@@ -10,14 +10,16 @@ from ..models.decoder import Decoder
 from ..models.errors import check_range
 from .components import Component
 from .effects import Scale
+from .entry import experiment
 from .results.workspace import Location, describe, finish
 from .showing.progress import progress
 from .sweep.engine import Sweep
-from .tasks.task import Columns, read_task
+from .tasks.task import Columns, read_task, show_tokens
 
 log = logging.getLogger(__name__)
 
 
+@experiment
 def trace(
     model: Decoder,
     prompt: str,
@@ -47,6 +49,7 @@ def trace(
     fact = pd.DataFrame([{"prompt": prompt, "answer": answer, "subject": subject}])
     fact.attrs["name"] = "the fact"
     task = read_task(model, fact, Columns(), "subject", exact_answers=exact_answers, bos=bos)
+    show_tokens(model, task)
     (clean,) = task.examples
     spread = noise * float(model.embedding.detach().std()) * model.config.embed_scale
     seeds = torch.randint(

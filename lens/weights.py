@@ -10,37 +10,43 @@ from torch import Tensor
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_range
 from ..models.ffn import FFN, MixtureOfExperts
-from ..models.products import linear
+from ..models.layers import widened
 from .components import find_unit
+from .entry import experiment
 
 _GROUP = 32
 _LOGITS_AT_ONCE = 8_000_000  # under 32 MB, the allocator reuses memory and asks for no new pages
 
 
+@experiment
 def key_vector(model: Decoder, neuron: str) -> Float[Tensor, "width"]:
     """What the neuron reads from its FFN's input. In a gated FFN this is the gate's row."""
     ffn, unit = _find_neuron(model, neuron)
     return ffn.keys[unit].detach().clone()
 
 
+@experiment
 def value_vector(model: Decoder, neuron: str) -> Float[Tensor, "width"]:
     """What the neuron writes, for each unit of its activation."""
     ffn, unit = _find_neuron(model, neuron)
     return ffn.values[unit].detach().clone()
 
 
+@experiment
 def qk_matrix(model: Decoder, head: str) -> Float[Tensor, "width width"]:
     """`query_input @ qk @ key_input` is a score, without biases, QK-norm, rotation and scale."""
     query, key, _, _ = _head_weights(model, head)
-    return query.T @ key
+    return widened(query).T @ widened(key)
 
 
+@experiment
 def ov_matrix(model: Decoder, head: str) -> Float[Tensor, "width width"]:
     """`attended_input @ ov` is what the head writes, without biases."""
     _, _, value, output = _head_weights(model, head)
-    return value.T @ output
+    return widened(value).T @ widened(output)
 
 
+@experiment
 @torch.no_grad()
 def project(
     model: Decoder, vector: Float[Tensor, "..."], *, top_k: int = 10, projection: str = "raw"
@@ -54,8 +60,8 @@ def project(
     check_range("top_k", top_k, 1)
     if vector.shape != (model.config.width,):
         raise InputError(f"The vector has shape {list(vector.shape)}, not [{model.config.width}].")
-    vector = vector.to(model.device, model.dtype)
-    logits = model.unembed(vector) if projection == "normed" else model.unembedding @ vector
+    vector = vector.to(model.device, torch.promote_types(model.dtype, torch.float32))
+    logits = model.unembed(vector) if projection == "normed" else model.project(vector)
     scores, ids = logits.float().topk(min(top_k, len(logits)))
     tokens = [model.tokenizer.vocabulary.text([token]) for token in ids.tolist()]
     columns = {"token": tokens, "id": ids.tolist(), "logit": scores.tolist()}
@@ -76,7 +82,7 @@ def value_logits(model: Decoder, layer: int) -> Iterator[tuple[slice, Float[Tens
     values = layer_values(model, layer)
     step = max(128, _LOGITS_AT_ONCE // model.config.vocab_size)
     for rows in (slice(start, start + step) for start in range(0, len(values), step)):
-        yield rows, linear(values[rows].contiguous(), model.unembedding)
+        yield rows, model.project(values[rows].contiguous())
 
 
 def largest(
@@ -107,8 +113,8 @@ def _find_neuron(model: Decoder, name: str) -> tuple[FFN, int]:
 def _head_weights(model: Decoder, name: str) -> list[Float[Tensor, "head_width width"]]:
     layer, _, (head,) = find_unit(model.config, name, "head")
     config, attention = model.config, model.blocks[layer].attention
-    q, k, v = attention.qkv.weight.unflatten(0, (-1, config.head_width)).split(
-        attention.head_counts
+    q, k, v = torch.split(
+        attention.qkv.weight.view(-1, config.head_width, config.width), attention.head_counts
     )
     kv_head = head // (config.n_heads // config.n_kv_heads)
     return [w.detach() for w in (q[head], k[kv_head], v[kv_head], attention.output_weights[head])]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .call import Call, Heads, KeysAndValues
 from .config import Config
-from .layers import Linear, norm_if, soft_cap
+from .layers import Linear, multiply, norm_if, soft_cap, widened
 from .positions import rotate
 
 
@@ -31,6 +31,10 @@ class Attention(nn.Module):
         self.scale = config.score_scale or config.head_width**-0.5
         if config.scale_scores_by_layer:
             self.scale /= layer + 1
+        # Pythia and Qwen2 have huge key biases, which lift all of a query's scores alike. The
+        # softmax ignores that, but rounding does not, so attention runs on keys less their bias.
+        has_raw_scores = config.qk_norm == "none" and not config.score_cap
+        self.centres_keys = config.qkv_bias and config.positions == "rotary" and has_raw_scores
 
     @property
     def output_weights(self) -> Float[Tensor, "head head_width width"]:
@@ -43,7 +47,7 @@ class Attention(nn.Module):
     ) -> Float[Tensor, "_batch query width"]:
         """Attend from the last `n_queries` positions."""
         config, layer = self.config, self.layer
-        projected = call.each_token(self.qkv, inputs)
+        projected = call.each_token(self._project, inputs)
         q, k, v = projected.unflatten(-1, (-1, config.head_width)).split(self.head_counts, 2)
         q, k = self.q_norm(q), self.k_norm(k)
         if config.positions == "rotary":
@@ -51,6 +55,7 @@ class Attention(nn.Module):
             q, k = rotate(q, table), rotate(k, table)
         q = call.visit("q", layer, q[:, -n_queries:])
         k, v = call.visit("k", layer, k), call.visit("v", layer, v)
+        q, k, v = (heads.to(inputs.dtype) for heads in (q, self.centred(k), v))
 
         blocks = call.cache.extend(layer, k, v) if call.cache else [(k, v)]
         wants_pattern = call.watches("scores", layer) or call.watches("pattern", layer)
@@ -65,6 +70,20 @@ class Attention(nn.Module):
         by_head = einsum(z, self.output_weights, "b q head d, head d width -> b q head width")
         output = call.visit("head_out", layer, by_head).sum(dim=2)
         return output if self.out.bias is None else output + self.out.bias
+
+    def _project(self, inputs: Float[Tensor, "*token width"]) -> Float[Tensor, "*token qkv"]:
+        if self.centres_keys and self.qkv.bias is not None and inputs.itemsize < 4:
+            return multiply(inputs, self.qkv.weight).float() + self.qkv.bias
+        projected: Tensor = self.qkv(inputs)
+        return projected
+
+    def _key_bias(self) -> Float[Tensor, "1 1 kv_head head_width"]:
+        assert self.qkv.bias is not None
+        by_head = self.qkv.bias.view(1, 1, -1, self.config.head_width)
+        return torch.split(by_head, self.head_counts, dim=2)[1]
+
+    def centred(self, k: Heads) -> Heads:
+        return k - self._key_bias() if self.centres_keys else k
 
     def _attend_fused(self, q: Heads, k: Heads, v: Heads, call: Call) -> Heads:
         causal = call.is_plainly_causal(self.window) and q.shape[1] == k.shape[1]
@@ -81,17 +100,22 @@ class Attention(nn.Module):
     def pattern(
         self, q: Heads, keys: list[Heads], call: Call
     ) -> Float[Tensor, "batch head query key"]:
-        """Where the call's last positions attend, among consecutive blocks of keys."""
-        grouped = (q * self.scale).unflatten(2, (self.config.n_kv_heads, -1))
-        parts = [einsum(grouped, k, "b q kv g d, b key kv d -> b kv g q key") for k in keys]
-        scores = (torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]).flatten(1, 2)
+        """Where the call's last positions attend, among consecutive blocks of centred keys."""
+        grouped = (widened(q) * self.scale).unflatten(2, (self.config.n_kv_heads, -1))
+
+        def scores_of(k: Heads) -> Float[Tensor, "batch head query _key"]:
+            pairs = einsum(grouped, widened(k), "b q kv g d, b key kv d -> b kv g q key")
+            return pairs.flatten(1, 2)
+
+        scores = torch.cat([*map(scores_of, keys)], dim=-1) if keys[1:] else scores_of(keys[0])
         scores = soft_cap(scores, self.config.score_cap)
         if call.watches("scores", self.layer):
+            if self.centres_keys:
+                scores = scores + scores_of(self._key_bias())
             scores = call.visit("scores", self.layer, scores).clone()
         # Real scores can fall below any finite stand-in for minus infinity.
         hidden = ~call.mask(self.window)[:, :, -q.shape[1] :]
-        pattern = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1, dtype=torch.float32)
-        pattern = pattern.to(q.dtype)
+        pattern = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1)
         if call.watches("pattern", self.layer):
             # An edited pattern must not open a view of later tokens or of padding.
             pattern = call.visit("pattern", self.layer, pattern).masked_fill(hidden, 0)
@@ -99,7 +123,7 @@ class Attention(nn.Module):
 
     def _attend_in_steps(self, q: Heads, blocks: list[KeysAndValues], call: Call) -> Heads:
         pattern = self.pattern(q, [k for k, _ in blocks], call)
-        by_kv_head = pattern.unflatten(1, (self.config.n_kv_heads, -1))
+        by_kv_head = pattern.to(q.dtype).unflatten(1, (self.config.n_kv_heads, -1))
         shares = by_kv_head.split([k.shape[1] for k, _ in blocks], dim=-1)
         first, *others = (
             einsum(share, v, "b kv g q key, b key kv d -> b q kv g d")

@@ -49,6 +49,8 @@ class Call:
     n_outputs: int | None = None
     # Where much of a batch is padding: the flat indices of the real tokens.
     real: Int[Tensor, "token"] | None = None
+    # A 16-bit model multiplies in float32 too, which is slower and leaves no rounding to speak of.
+    in_float32: bool = False
     _masks: dict[int | None, Tensor] = field(default_factory=dict, init=False)
     _rotations: dict[Rotary, Tensor] = field(default_factory=dict, init=False)
 

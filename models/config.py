@@ -9,8 +9,6 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from .errors import InputError, check_choice, check_range
 
 DEFAULT_MODEL = "openai-community/gpt2"
-UNTRAINED = " (untrained, seed "  # follows the name of a model's copy with random weights
-MODIFIED = " (modified)"  # after the name of a model whose weights were changed in place
 
 # `off` silences every neuron, which leaves a model of attention alone.
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "identity", "off"]

@@ -1,8 +1,8 @@
 """The decoder: the one forward pass that recording, editing, sweeping and generating share."""
 
-import hashlib
-from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -12,17 +12,19 @@ from torch import Tensor, nn
 
 from .attention import Attention
 from .call import Call, Hook
-from .config import MODIFIED, UNTRAINED, Config
-from .errors import InputError
+from .config import Config
+from .errors import InputError, NotFinite
 from .ffn import FFN, MixtureOfExperts
-from .layers import Norm, norm_if, soft_cap
+from .layers import Norm, multiply, norm_if, soft_cap, widened
+from .origin import Identity, Origin
 from .positions import sinusoids
-from .products import linear
 from .sites import Site
 from .tokenizer import Tokenizer
+from .watching import Weight, WeightWatch
 
 INITIAL_STD = 0.02  # as GPT-2 has it
 
+# The stream is float32 even where the weights have 16 bits, which would round small updates away.
 # A hook may widen a batch of 1 to many edited copies, and the last layer may drop positions.
 Residual = Float[Tensor, "_batch _position width"]
 
@@ -53,14 +55,16 @@ class Block(nn.Module):
         layer = self.layer
         is_last = layer == self.config.n_layers - 1
         n_outputs = call.n_outputs if is_last and call.n_outputs else residual.shape[1]
+        arithmetic = residual.dtype if call.in_float32 else self.attention.out.weight.dtype
 
         pre = call.visit("resid_pre", layer, residual)
-        attn_out = self.attention(self.attn_norm(pre), call, n_outputs)
-        attn_out = call.visit("attn_out", layer, self.attn_out_norm(attn_out))
+        attn_out = self.attention(self.attn_norm(pre).to(arithmetic), call, n_outputs)
+        attn_out = call.visit("attn_out", layer, self.attn_out_norm(widened(attn_out)))
         pre = pre[:, -n_outputs:]
         mid = call.visit("resid_mid", layer, self.mid_norm(self._add(pre, attn_out)))
-        mlp_out = self.ffn(self.ffn_norm(pre if self.config.block == "parallel" else mid), call)
-        mlp_out = call.visit("mlp_out", layer, self.ffn_out_norm(mlp_out))
+        ffn_input = self.ffn_norm(pre if self.config.block == "parallel" else mid)
+        mlp_out = self.ffn(ffn_input.to(arithmetic), call)
+        mlp_out = call.visit("mlp_out", layer, self.ffn_out_norm(widened(mlp_out)))
         return call.visit("resid_post", layer, self.post_norm(self._add(mid, mlp_out)))
 
     def _add(self, stream: Residual, update: Residual) -> Residual:
@@ -73,6 +77,7 @@ class Decoder(nn.Module):
     `seed=None` leaves the weights uninitialised, for a checkpoint to fill.
     """
 
+    @torch.inference_mode(False)  # or no gradient could pass through the weights
     def __init__(
         self,
         config: Config,
@@ -83,8 +88,8 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self._tokenizer = config, tokenizer
 
-        def table(rows: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(rows, config.width))
+        def table(rows: int) -> Weight:
+            return Weight(torch.empty(rows, config.width))
 
         self.embedding = table(config.vocab_size)
         self.position_embedding = table(config.context) if config.positions == "learned" else None
@@ -95,28 +100,52 @@ class Decoder(nn.Module):
         self.untied_unembedding = None if config.tied else table(config.vocab_size)
         if seed is not None:
             self._initialise(seed)
-        self.set_origin("untrained")
+        self.set_origin(Origin("untrained", state="in memory"))
 
-    def set_origin(self, name: str, weights_stamp: Sequence[int] = ()) -> None:
-        """Say where the present weights came from."""
-        self._name, self.weights_stamp = name, list(weights_stamp)
-        self._original_versions = self.weight_versions()
-        self._original_sums = self._row_sums()
+    def set_origin(self, origin: Origin, unrounded: str | None = None) -> None:
+        """Say where the present weights came from. If they were rounded on their way here,
+        `unrounded` is their fingerprint as stored."""
+        self._origin, self._watch = origin, WeightWatch(list(self.parameters()), unrounded)
 
-    def untrained(self, seed: int = 0) -> "Decoder":
-        """The same architecture and tokenizer with random weights, as a control."""
-        control = Decoder(self.config, self._tokenizer, seed=seed).to(self.device, self.dtype)
-        control.set_origin(f"{self._name}{UNTRAINED}{seed})")
-        return control.eval()
-
-    def weight_versions(self) -> list[int]:
-        """torch counts each tensor's in-place changes."""
-        return [weight._version for weight in self.parameters()]
+    @property
+    def origin(self) -> Origin:
+        """Results of changed weights must not be filed under the checkpoint's name."""
+        is_original = self._watch.is_original(list(self.parameters()))
+        return self._origin if is_original else replace(self._origin, state="modified")
 
     @property
     def name(self) -> str:
-        """Results of changed weights must not be filed under the checkpoint's name."""
-        return self._name + MODIFIED * (self.weight_versions() != self._original_versions)
+        return self.origin.name
+
+    def identity(self) -> Identity:
+        """What binds a stored result to this model. It reads every weight as it is now."""
+        weights = list(self.parameters())
+        self._watch.look_again(weights)
+        return Identity(
+            self.origin,
+            self._watch.fingerprint(weights),
+            self.config.digest(),
+            lambda dtype: self._watch.fingerprint(weights, getattr(torch, dtype)),
+        )
+
+    def fingerprint(self) -> str:
+        """A hash of the weights as stored, the same for every path, dtype and device."""
+        return self.identity().fingerprint
+
+    @torch.inference_mode(False)
+    def untrained(self, seed: int = 0) -> "Decoder":
+        """The same architecture and tokenizer with random weights, as a control."""
+        control = Decoder(self.config, self._tokenizer, seed=int(seed))
+        control.set_origin(replace(self._origin, random_seed=int(seed), files_stamp=""))
+        return control.to(self.device, self.dtype).eval()
+
+    @torch.inference_mode(False)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Decoder":
+        """`to`, `half` and the like all come here. Another dtype does not make another model."""
+        is_alike = self.embedding.is_meta or fn(self.embedding.new_empty(0)).dtype == self.dtype
+        with nullcontext() if is_alike else self._watch.converting(self):
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -166,13 +195,12 @@ class Decoder(nn.Module):
         return Call(positions, regimes, hook, sites)
 
     def embed(self, ids: Int[Tensor, "batch position"], call: Call) -> Residual:
-        embedded = F.embedding(ids.to(self.device), self.embedding)
-        # Gemma's scale is rounded to the weights' type before it multiplies.
-        embedded = embedded * embedded.new_tensor(self.config.embed_scale)
+        embedded = widened(F.embedding(ids.to(self.device), self.embedding))
+        embedded = embedded * self.config.embed_scale
         if self.position_embedding is not None:
             embedded = embedded + F.embedding(call.positions, self.position_embedding)
         elif self.config.positions == "sinusoidal":
-            embedded = embedded + sinusoids(call.positions, self.config.width).to(self.dtype)
+            embedded = embedded + sinusoids(call.positions, self.config.width)
         return call.visit("embed", 0, embedded)
 
     def run_layers(
@@ -185,7 +213,7 @@ class Decoder(nn.Module):
         # Checked after the loop, so that a GPU is not made to wait at every layer.
         for layer, total in totals.items():
             if not total.isfinite():
-                raise InputError(
+                raise NotFinite(
                     f"Layer {layer} produced an infinite or NaN value in {self.dtype}. The cause "
                     "is an edit, a damaged weight, or an overflow that float32 would avoid."
                 )
@@ -194,35 +222,16 @@ class Decoder(nn.Module):
     def unembed(
         self, residual: Float[Tensor, "*batch width"], tokens: Int[Tensor, "vocab"] | None = None
     ) -> Float[Tensor, "*batch vocab"]:
-        """Logits for the given tokens, by default for all."""
+        """Logits in float32 for the given tokens, by default for all."""
+        logits = self.project(self.final_norm(widened(residual)), tokens)
+        return soft_cap(logits, self.config.logit_cap)
+
+    def project(
+        self, vectors: Float[Tensor, "*batch width"], tokens: Int[Tensor, "vocab"] | None = None
+    ) -> Float[Tensor, "*batch vocab"]:
+        """The raw projection to the vocabulary, with no norm and no cap."""
         rows = self.unembedding if tokens is None else self.unembedding[tokens]
-        return soft_cap(linear(self.final_norm(residual), rows), self.config.logit_cap)
-
-    def identity(self) -> dict[str, str]:
-        """What binds a stored result to this model. Unlike `name`, it sees writes to `.data`."""
-        is_written = any(
-            (now.device, now.dtype) == (then.device, then.dtype) and not torch.equal(now, then)
-            for now, then in zip(self._row_sums(), self._original_sums, strict=False)
-        )
-        return {
-            "model": self._name + MODIFIED if is_written else self.name,
-            "fingerprint": self.fingerprint(),
-            "architecture": self.config.digest(),
-        }
-
-    def _row_sums(self) -> list[Tensor]:
-        held = (weight.detach() for weight in self.parameters() if not weight.is_meta)
-        return [weight.reshape(len(weight), -1).sum(dim=1) for weight in held]
-
-    def fingerprint(self) -> str:
-        """A hash of every weight as it is now."""
-
-        def digest(weight: Tensor) -> bytes:
-            stored = weight.detach().cpu().contiguous().view(torch.uint8)
-            return hashlib.sha256(stored.numpy().data).digest()
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return hashlib.sha256(b"".join(pool.map(digest, self.parameters()))).hexdigest()
+        return multiply(widened(vectors), rows)
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:

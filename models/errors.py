@@ -7,6 +7,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause; commands and pages show it with no traceback."""
 
 
+class NotFinite(InputError):
+    """The model computed an infinite or NaN value."""
+
+
 def check_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         listed = ", ".join(map(str, choices))
@@ -23,6 +27,11 @@ def check_pairing(option: str, is_given: object, partner: str, has_partner: obje
     """An option that would have no effect is a mistake, and must not pass in silence."""
     if is_given and not has_partner:
         raise InputError(f"{option} goes with {partner}.")
+
+
+def check_text(what: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InputError(f"{what} must be one string, not a {type(value).__name__}.")
 
 
 def excerpt(text: str, length: int = 40) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .call import Activations, Call
 from .config import Config, Experts
-from .layers import Linear
+from .layers import Linear, widened
 from .products import ACTIVATIONS
 
 Stream = Float[Tensor, "_batch position width"]
@@ -83,7 +83,9 @@ class MixtureOfExperts(nn.Module):
         return torch.zeros_like(logits).scatter(1, chosen, weights)
 
     def forward(self, inputs: Stream, call: Call) -> Stream:
-        weights, chosen = self.route(call.visit("router", self.layer, self.router(inputs)))
+        # Rounded logits would tie, and send tokens to other experts.
+        logits = self.router(widened(inputs))
+        weights, chosen = self.route(call.visit("router", self.layer, logits))
 
         def visit(name: str, routed: Activations) -> Activations:
             """A hook sees every expert, with zeros for those that the token did not go to."""

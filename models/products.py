@@ -7,7 +7,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
 _INSTRUCTIONS = (
     torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
@@ -17,9 +18,10 @@ _INSTRUCTIONS = (
 # each layer's tensors go back to the system, and faulting them in again takes a sixth of a sweep.
 torch.empty(32_000_000, dtype=torch.uint8, device="cpu")
 
-# Each function, and the name and variant under which oneDNN applies it inside a product.
+# Each function, and the name and variant under which oneDNN applies it inside a product. Its ReLU
+# is not used, since it turns NaN into zero.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
-    "relu": (F.relu, "relu", ""),
+    "relu": (F.relu, "", ""),
     "gelu": (F.gelu, "gelu", "none"),
     "gelu_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
     "silu": (F.silu, "swish", ""),
@@ -41,13 +43,41 @@ def linear(
     very narrow or as wide as a vocabulary, and oneDNN's tanh is slow.
     """
     function, name, variant = ACTIVATIONS[activation]
-    plain = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() * len(weight) > 0
-    if not plain or "AVX" not in _INSTRUCTIONS or torch.is_grad_enabled():
+    if "AVX" not in _INSTRUCTIONS or not _is_plain_product(inputs, weight, bias):
         return function(F.linear(inputs, weight, bias))
-    if "512" in _INSTRUCTIONS and name:
-        return _onednn(inputs, weight, bias, name, [], variant)
+    if "512" in _INSTRUCTIONS:
+        product = _onednn(inputs, weight, bias, name or "none", [], variant)
+        return product if name else function(product)
     product = _avx2_product(inputs, weight, bias)
     return _gelu_in_place(product) if activation == "gelu_tanh" else function(product)
+
+
+def _is_plain_product(
+    inputs: Float[Tensor, "*batch n_in"],
+    weight: Float[Tensor, "n_out n_in"],
+    bias: Float[Tensor, "n_out"] | None,
+) -> bool:
+    """oneDNN's operator only multiplies. It knows no derivatives, autocast or tensor subclasses,
+    and reads a bias as if its values lay side by side."""
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return False
+    if not torch.backends.mkldnn.enabled or torch.compiler.is_compiling():
+        return False
+    if bias is not None and not (bias.is_contiguous() and _holds_only_numbers(bias)):
+        return False
+    return _holds_only_numbers(inputs) and _holds_only_numbers(weight)
+
+
+def _holds_only_numbers(tensor: Float[Tensor, "..."]) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.dtype == torch.float32
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0
+        and (type(tensor) is Tensor or nn.Parameter in type(tensor).__mro__)
+        and torch.func.debug_unwrap(tensor) is tensor  # not under vmap or jvp
+        and unpack_dual(tensor).tangent is None
+    )
 
 
 def _avx2_product(

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
 
-from .errors import InputError, excerpt
+from .chats import TURN_MARK, is_chat, marks_in
+from .errors import InputError, check_text, excerpt
 from .vocabulary import Vocabulary
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -19,6 +20,8 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 MAX_CHARACTERS = 10_000_000  # in one text: tokenising takes about 100 bytes for each
 _TEXTS_AT_ONCE = 4096
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+END_OF_TEXT = "<|endoftext|>"
 
 
 class Encoded(NamedTuple):
@@ -33,6 +36,7 @@ class Tokenizer:
         bos_id: int | None = None,
         end_ids: Sequence[int] = (),
         adds_bos: bool | None = None,
+        chat_template: str = "",
     ) -> None:
         """`adds_bos=None` follows what the tokenizer itself puts in front of a text."""
         # Published files often keep the padding and truncation of their last use.
@@ -46,6 +50,12 @@ class Tokenizer:
         self.vocabulary = Vocabulary(self._bytes_of)
         self._literal_ids = set(backend.get_added_tokens_decoder())
         self._byte_level = "ByteLevel" in repr(backend.decoder)
+        self._chat_template, self._chat_marks = chat_template, marks_in(chat_template)
+        # WordPiece marks the pieces that go on with a word, and some BPE those that end one.
+        self._continuing: str = getattr(backend.model, "continuing_subword_prefix", None) or ""
+        self._ending: str = getattr(backend.model, "end_of_word_suffix", None) or ""
+        is_word_level = isinstance(backend.model, tokenizers.models.WordLevel)
+        self._drops_spaces = bool(self._continuing or (is_word_level and not backend.decoder))
 
     def prefix(self, bos: bool | None = None) -> list[int]:
         """What goes in front of a text: `None` follows the model's custom."""
@@ -54,6 +64,23 @@ class Tokenizer:
         if self.bos_id is None:
             raise InputError("A BOS token was asked for, but this model has none.")
         return [self.bos_id]
+
+    def document_ends(self, text: str) -> set[int]:
+        """The tokens that part one document from the next. In a chat, some only end a turn."""
+        ends = {self.bos_id, *self.end_ids, self.backend.token_to_id(END_OF_TEXT)}
+        known = {token for token in ends if token is not None}
+        if not is_chat(text, self._chat_marks):
+            return known
+        return {token for token in known if not self._is_in_turns(token)}
+
+    def _is_in_turns(self, token: int) -> bool:
+        spelling, template = self.backend.id_to_token(token) or "", self._chat_template
+        return (
+            spelling in self._chat_marks
+            or bool(TURN_MARK.fullmatch(spelling))
+            or (token == self.bos_id and "bos_token" in template)
+            or (token in self.end_ids[:1] and "eos_token" in template)
+        )
 
     def encode(self, texts: Sequence[str], bos: bool | None = None) -> list[list[int]]:
         encodings = self.backend.encode_batch_fast(_checked(texts), add_special_tokens=False)
@@ -82,11 +109,26 @@ class Tokenizer:
             return spelling.encode()
         if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in spelling):
             return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
-        return spelling.replace("▁", " ").encode()
+        return self._with_spaces(token, spelling).encode()
+
+    def _with_spaces(self, token: int, spelling: str) -> str:
+        if self._ending and spelling.endswith(self._ending):
+            return spelling.removesuffix(self._ending) + " "
+        if not self._drops_spaces or token in self._literal_ids or spelling in tuple(".,!?"):
+            return spelling.replace("▁", " ")
+        if self._continuing and spelling.startswith(self._continuing):
+            return spelling.removeprefix(self._continuing)
+        return " " + spelling
 
 
-def _checked(texts: Sequence[str]) -> list[str]:
+def whole_characters(text: str) -> str:
+    """Half of a surrogate pair, as a text cut short in JSON leaves it, becomes U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _checked(texts: Sequence[Any]) -> list[str]:
     for text in texts:
+        check_text("A text", text)
         if len(text) > MAX_CHARACTERS:
             raise InputError(f"The text {excerpt(text)} has over {MAX_CHARACTERS:,} characters.")
-    return list(texts)
+    return list(map(whole_characters, texts))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,11 +16,15 @@ from torch import Tensor
 
 from ..lens.batching import batches, watch
 from ..lens.components import Layers
+from ..lens.entry import experiment
+from ..lens.inputs.cells import scalar_text
+from ..lens.inputs.formats.in_memory import is_texts
 from ..lens.inputs.prompts import check_fits
 from ..lens.inputs.tables import Table
 from ..lens.recording import Records, SiteSpecs, choose_sites
 from ..lens.showing.progress import progress
 from ..models.call import Activations
+from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import Site
@@ -115,14 +120,24 @@ def _keys(data: Labelled, item: Item) -> list[tuple[str, Span | None]]:
 class Collected(Records):
     """One batch. Row i of `tokens` describes row i of every record."""
 
-    model: Decoder
+    config: Config
     tokens: pd.DataFrame
     records: dict[Site, Activations]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"tokens": self.tokens.to_dict("list")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"tokens": pd.DataFrame(state["tokens"])})
+
+
+torch.serialization.add_safe_globals([Collected])
+
+
+@experiment
 def collect(
     model: Decoder,
-    data: Table | list[str],
+    data: Table,
     record: SiteSpecs = "resid_post",
     *,
     layers: Layers = None,
@@ -137,8 +152,10 @@ def collect(
     A labelled word gives its last token, and a text gives all of its tokens but the first position.
     """
     sites = choose_sites(model.config, record, layers)
-    if isinstance(data, list):
-        passages = (Passage(each, f"Text {n}", [Label((), "")]) for n, each in enumerate(data))
+    data = list(data) if isinstance(data, Iterator) else data
+    if is_texts(data):
+        texts = enumerate(map(scalar_text, data))  # type: ignore[arg-type]
+        passages = (Passage(each, f"Text {n}", [Label((), "")]) for n, each in texts)
         labelled = Labelled.of("The texts", passages)
     else:
         labelled = Reading(text, label, [span] if isinstance(span, str) else span).labelled(data)
@@ -157,6 +174,7 @@ def collect(
         )
         tokens = pd.DataFrame(rows, columns=["row", "position", "token", "id", "label", "pick"])
         order = tokens.pop("pick").tolist()
-        return Collected(model, tokens, {site: record[order] for site, record in records.items()})
+        ordered = {site: record[order] for site, record in records.items()}
+        return Collected(model.config, tokens, ordered)
 
     return starmap(described, placement.stream(model, sites, batch_size))

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..lens.batching import batches
 from ..lens.defaults import DEFAULT_CONTEXT, DEFAULT_WORKSPACE
 from ..lens.edits import Edit, Editor
+from ..lens.entry import experiment
 from ..lens.inputs.corpus import Corpus, CorpusReader
 from ..lens.recording import token_losses
 from ..lens.results.intervals import mean_of
@@ -23,6 +24,7 @@ from .saved import open_probe
 _RANDOM_DRAWS = 5
 
 
+@experiment
 @torch.no_grad()
 def erase(
     model: Decoder,
@@ -30,7 +32,7 @@ def erase(
     *,
     layer: str | int | None = None,
     corpus: Corpus | None = None,
-    documents: str = "paragraphs",
+    documents: str = "auto",
     text: str = "text",
     max_tokens: int = 2048,
     seed: int = 0,

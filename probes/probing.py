@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..lens.components import Layers, neuron_at
+from ..lens.entry import experiment
 from ..lens.inputs.tables import Table, source_name
 from ..lens.results.intervals import Estimate, mean_of
 from ..lens.results.workspace import Location, Workspace, describe, finish
@@ -25,6 +26,7 @@ from .splits import Problem
 log = logging.getLogger(__name__)
 
 
+@experiment
 def probe(
     model: Decoder,
     data: Table,

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from ..lens.ablation import ablate
 from ..lens.defaults import DEFAULT_WORKSPACE, TASK_TOKENS
+from ..lens.entry import experiment
 from ..lens.inputs.tables import Table, source_name
 from ..lens.results.workspace import Location, describe, finish
 from ..models.decoder import Decoder
@@ -46,6 +47,7 @@ EMERGED = 0.9  # of the peak gain over the embeddings
 _COMMON_WORDS, _SENTENCES_FOR_LOSS = 50, 32
 
 
+@experiment
 def roles(
     model: Decoder,
     data: str = "samples",
@@ -92,7 +94,7 @@ def roles(
 
     texts = list(dict.fromkeys(passage.text for passage in sets[0].passages))
     corpus = pd.DataFrame({"text": texts}).sample(frac=1, random_state=seed % 2**32)
-    removal = ablate(model, "layers", corpus=corpus, rows=_SENTENCES_FOR_LOSS, bos=bos)
+    removal = ablate(model, "layers", corpus=corpus, rows=_SENTENCES_FOR_LOSS, confirm=0, bos=bos)
     options = {"tasks": list(sources), "max_tokens": max_tokens, "bos": bos, "seed": seed}
     options["sentiment"] = None if sentiment is None else source_name(sentiment)
     manifest = describe("roles", model, data, [each.items for each in sets], options)

@@ -1,5 +1,6 @@
 """Fitted probes in the workspace, and their uses: reading new text, steering and erasing."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,11 @@ from torch import Tensor
 
 from ..lens.defaults import DEFAULT_WORKSPACE
 from ..lens.edits import Change, Edit
+from ..lens.entry import experiment
+from ..lens.inputs.prompts import Prompts, encode_prompts
 from ..lens.positions import Positions
 from ..lens.recording import run
+from ..lens.results.reproducing import FROM_PYTHON
 from ..lens.results.workspace import Location, Result, Workspace, describe, finish
 from ..models.call import Activations
 from ..models.decoder import Decoder
@@ -88,9 +92,23 @@ class Probe:
         self.linear, self.eraser = Affine(*stored[:2]), Eraser(*stored[2:])
 
     @torch.no_grad()
-    def apply(self, text: str) -> pd.DataFrame:
-        """A row for each token. A probe of whole texts reads the mean of the tokens so far."""
-        result = run(self.model, text, record=[self.site], bos=self.options["bos"])
+    def apply(self, text: Prompts) -> pd.DataFrame:
+        """A row for each token. A probe of whole texts reads the mean of the tokens so far.
+
+        Several texts are numbered in the column `row`.
+        """
+        sequences = encode_prompts(self.model, text, self.options["bos"])
+        tables = [self._read(ids) for ids in sequences]
+        if isinstance(text, str):
+            return tables[0]
+        return (
+            pd.concat(tables, keys=range(len(tables)), names=["row", None])
+            .reset_index(0)
+            .reset_index(drop=True)
+        )
+
+    def _read(self, ids: list[int]) -> pd.DataFrame:
+        result = run(self.model, ids, record=[self.site])
         record = result.records[self.site][0, 1:].float().cpu()
         if not len(record):
             raise InputError("The text has no token past the first position.")
@@ -111,17 +129,40 @@ class Probe:
             probabilities=pd.Series(probabilities.tolist()),
         )
 
-    def direction(self, label: str = "value") -> Float[Tensor, "feature"]:
+    @property
+    def weights(self) -> Float[Tensor, "label feature"]:
+        """`activations @ weights.T + bias` gives a score for each of `labels`."""
+        return self.linear.weight.clone()
+
+    @property
+    def bias(self) -> Float[Tensor, "label"]:
+        return self.linear.bias.clone()
+
+    def direction(self, label: object = "value") -> Float[Tensor, "feature"]:
+        """What the probe reads: the label's weights, less the mean of all labels' weights."""
+        weights = self.weights
+        return (weights - weights.mean(dim=0) if len(weights) > 1 else weights)[self._number(label)]
+
+    def mean_difference(self, label: object = "value") -> Float[Tensor, "feature"]:
         """From the mean activation to the label's mean. For numbers, the change for each unit."""
-        check_choice("label", label, self.labels)
-        return self.eraser.directions[self.labels.index(label)].clone()
+        return self.eraser.directions[self._number(label)].clone()
+
+    def _number(self, label: object) -> int:
+        check_choice("label", str(label), self.labels)
+        return self.labels.index(str(label))
 
     def steer(
-        self, label: str = "value", strength: float = 1.0, positions: Positions = "text"
+        self, label: object = "value", strength: float = 1.0, positions: Positions = "text"
     ) -> Edit:
-        """An edit that adds the label's direction, `strength` times."""
-        vector = strength * self.direction(label)
-        return self.edit(f"steer to {label} by {strength}", lambda x: x + vector.to(x), positions)
+        """An edit that adds the label's `mean_difference`, `strength` times.
+
+        That moves a state as the label itself does. A probe's weights lean to directions that
+        hardly vary, and have no natural length.
+        """
+        vector = strength * self.mean_difference(label)
+        edit = self.edit(f"steer to {label} by {strength}", lambda x: x + vector.to(x), positions)
+        chosen = {"probe": self.result.name, "layer": self.place}
+        return replace(edit, flag=("steer", f"{label}={strength}"), other_flags=chosen)
 
     def erase(self, positions: Positions = "text") -> Edit:
         """An edit after which no linear map tells the labels apart in the training data."""
@@ -137,6 +178,7 @@ class Probe:
         return Edit(f"{name} ({self.result.name})", target, flatly, positions)
 
 
+@experiment
 def open_probe(
     model: Decoder,
     probe: str | None = None,
@@ -146,21 +188,34 @@ def open_probe(
 ) -> Probe:
     """The model's newest probe result or the one named, at a layer or head, by default its best."""
     own = Workspace(workspace).results("probe", model.identity())
-    for result in own:
-        if probe in (None, result.name):
-            return Probe(model, result, layer)
+    if named := [result for result in own if probe in (None, result.name)]:
+        # A later fit of fewer layers must not hide the others.
+        refits = (result for result in named if _is_refit(result, named[0]))
+        wanted = str(layer).upper()
+        holding = (r for r in refits if wanted in map(str.upper, places_of(r.table())))
+        return Probe(model, named[0] if layer is None else next(holding, named[0]), layer)
     held = (
         f"It holds: {', '.join(r.name for r in own)}."
         if own
         else "Fit one with `layerscope probe`."
     )
-    named = f" named {probe!r}" if probe else ""
-    raise InputError(f"{workspace} has no probe{named} of these weights. {held}")
+    which = f" named {probe!r}" if probe else ""
+    raise InputError(f"{workspace} has no probe{which} of these weights. {held}")
 
 
+def _is_refit(first: Result, second: Result) -> bool:
+    """Whether two results differ in no more than their layers."""
+    jobs = [
+        (each.manifest["data_hash"], each.manifest["options"] | {"layers": None})
+        for each in (first, second)
+    ]
+    return jobs[0] == jobs[1]
+
+
+@experiment
 def apply(
     model: Decoder,
-    text: str,
+    text: Prompts,
     *,
     probe: str | None = None,
     layer: str | int | None = None,
@@ -168,8 +223,13 @@ def apply(
 ) -> pd.DataFrame:
     """Read a text token by token with a saved probe. `probabilities` follows `attrs["labels"]`."""
     opened = open_probe(model, probe, layer=layer, workspace=workspace)
-    options = {"text": text, "probe": opened.result.name, "layer": opened.place}
-    manifest = describe("apply", model, "", text, options) | {"labels": opened.labels}
-    return finish(
-        opened.apply(text).assign(probe=opened.result.name, at=opened.place), manifest, model, None
-    )
+    table = opened.apply(text).assign(probe=opened.result.name, at=opened.place)
+    options = {
+        "text": text if isinstance(text, str) else None,
+        "probe": opened.result.name,
+        "layer": opened.place,
+    }
+    manifest = describe("apply", model, "", table["token"], options) | {"labels": opened.labels}
+    if not isinstance(text, str):
+        manifest[FROM_PYTHON] = "the texts"
+    return finish(table, manifest, model, None)

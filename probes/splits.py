@@ -60,11 +60,10 @@ class Problem:
             values = [*self._numbers()]
         groups = np.array(groups_of(data))
         is_test = np.array([data.passages[item.passage].is_test for item in data.items])
-        is_given = bool(is_test.any())
-        if not is_given:
+        if not is_test.any():
             is_test = np.array(hold_out(groups.tolist(), values, seed))
         train = np.flatnonzero(is_placed & ~is_test)
-        self.test = self._without_copies(train, np.flatnonzero(is_placed & is_test), is_given)
+        self.test = self._without_copies(train, np.flatnonzero(is_placed & is_test))
         if len(train) < _FEWEST_ITEMS or len(set(groups[train])) < 2 or not len(self.test):
             what = "groups" if data.is_grouped else "different texts"
             raise InputError(f"{data.name} has too few {what} to fit and test a probe.")
@@ -114,15 +113,21 @@ class Problem:
                 )
             yield float(written)
 
-    def _without_copies(self, train: np.ndarray, test: np.ndarray, is_given: bool) -> np.ndarray:
-        """Different groups can hold the same sentence. A test set that was given stays whole."""
+    def _without_copies(self, train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        """Different groups can hold the same sentence, and so can a test set that was given."""
         texts, items = [plain(passage.text) for passage in self.data.passages], self.data.items
         seen = {texts[items[n].passage] for n in train}
         is_new = np.array([texts[items[n].passage] not in seen for n in test], bool)
         if n_copies := int((~is_new).sum()):
-            fate = "are scored all the same" if is_given else "are not scored"
-            log.info("%d of %d test items repeat a training text and %s", n_copies, len(test), fate)
-        return test if is_given else test[is_new]
+            if n_copies == len(test) and any(passage.is_test for passage in self.data.passages):
+                raise InputError(
+                    "Every test text is also a training text, so a score would measure only "
+                    "memory. Give other texts, or no test set."
+                )
+            log.info(
+                "%d of %d test items repeat a training text and are not scored", n_copies, len(test)
+            )
+        return np.asarray(test[is_new])
 
     def _checked_labels(self) -> list[str]:
         name, items = self.data.name, self.data.items
@@ -134,8 +139,14 @@ class Problem:
                 "right column? Numbers need `--kind ridge`."
             )
         if len(known) > 10 and all(_NUMBER.fullmatch(each.replace(",", ".")) for each in known):
-            log.warning(
-                "%d numbers are read as classes. For amounts, use `--kind ridge`.", len(known)
+            values = sorted(float(each.replace(",", ".")) for each in known)
+            if any(value % 1 for value in values) or values[-1] - values[0] > 2 * len(values):
+                raise InputError(
+                    f"{name} has {len(known)} different numbers as labels, which look like "
+                    "amounts. Use `--kind ridge` or, if they are classes, put a letter before each."
+                )
+            log.info(
+                "%d whole numbers are read as classes. Amounts need `--kind ridge`.", len(known)
             )
         spellings: dict[str, str] = {}
         for number, (_, spans, label) in enumerate(items):

@@ -12,9 +12,9 @@ from pytest import approx
 from scipy import stats
 
 import layerscope as ls
+from layerscope.lens.inputs.spacing import spaced
 from layerscope.lens.results.intervals import mean_of, ratio_interval
 from layerscope.lens.results.reproducing import command_for
-from layerscope.lens.tasks.answers import spaced
 from tiny import TASK, TEXTS, close
 
 

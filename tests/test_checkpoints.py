@@ -154,7 +154,7 @@ def test_shards_in_any_float_type(tmp_path, stored):
 def test_half_precision_stays_near_float32(family, dtype, tolerance):
     ids = torch.randint(1, 390, (2, 20))
     logits = ls.load(family.folder, device="cpu", dtype=dtype)(ids)
-    assert logits.dtype == getattr(torch, dtype)
+    assert logits.dtype == torch.float32
     assert (logits - family.model(ids)).abs().median() < tolerance
 
 

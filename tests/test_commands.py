@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -146,7 +147,9 @@ def test_an_interrupted_command_leaves_earlier_results_whole(command, tiny_folde
     before = command("neuron", "L1N5", "--json").out
     Path("corpus.txt").write_text("\n\n".join(TEXTS * 20_000))
     arguments = [sys.executable, "-m", "layerscope", "index", "corpus.txt", "--model", tiny_folder]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    # A background job inherits an ignored SIGINT, which a user's terminal never hands on.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not list(Path().glob("layerscope-results/.draft*/*")) and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(sent)

@@ -229,7 +229,8 @@ def test_search_lists_every_neuron_whose_examples_end_in_the_query(tiny, query):
     names = ls.index(tiny, corpus_of(TEXTS), top_k=3, layers=1)["component"]
     index, wanted, expected = ls.open_index(tiny), query.strip().lower().encode(), {}
     for name in names:
-        texts = [b"".join(map(index.vocabulary.bytes_of, i)) for i in index.examples(name)["ids"]]
+        firing = index.examples(name).query("activation > 0")
+        texts = [b"".join(map(index.vocabulary.bytes_of, ids)) for ids in firing["ids"]]
         if count := sum(text.lower().endswith(wanted) for text in texts):
             expected[name] = count
     found = ls.search(tiny, query).query("relation == 'fires on'")

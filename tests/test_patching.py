@@ -186,8 +186,8 @@ def test_attributions_add_up_to_the_logit_before_its_cap(family, by):
 def test_a_share_is_what_the_component_writes_through_the_frozen_norm(tiny):
     run = ls.run(tiny, "The cat sat on the", record=["head_out", "neurons", "resid_post"])
     spread = (run["resid_post", 2][0, -1].var(correction=0) + 1e-5).sqrt()
-    direction = (
-        tiny.final_norm.weight * tiny.embedding[tiny.tokenizer.encode([" mat"], False)[0][0]]
+    direction = tiny.final_norm.weight * (
+        tiny.embedding[tiny.tokenizer.encode([" mat"], False)[0][0]] - tiny.embedding.mean(0)
     )
     neuron = run["neurons", 0][0, -1, 9] * ls.value_vector(tiny, "L0N9")
     for by, name, vector in (

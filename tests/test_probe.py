@@ -289,5 +289,5 @@ def test_rows_with_no_text_or_label_are_left_out_and_a_stray_label_is_named(tiny
     holes = pd.DataFrame({"text": ["", "one", "two"], "label": ["a", " ", "#N/A"]})
     pd.testing.assert_frame_equal(ls.probe(tiny, pd.concat([clean, holes])), ls.probe(tiny, clean))
     assert "empty text or label: 3 (first: DataFrame, row 41)" in caplog.text
-    ls.probe(tiny, pd.concat([clean, pd.DataFrame({"text": ["Total"], "label": ["130"]})]))
+    ls.probe(tiny, pd.concat([clean, pd.DataFrame({"text": ["stray"], "label": ["130"]})]))
     assert "only one row has: 1 (first: '130'" in caplog.text

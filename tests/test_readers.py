@@ -79,7 +79,7 @@ def test_what_a_csv_writer_saves_comes_back(tmp_path_factory, rows, separator):
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', "row 2 has no column 'label'"),
         ("a.parquet", "nonsense", "cannot be read"),
         ("a.csv.gz", "nonsense", "cannot be read"),
-        ("a.xlsx", "PK", "Export the sheet"),
+        ("a.xlsx", "PK", "a.xlsx cannot be read"),
         ("absent.csv", None, "does not exist"),
     ],
 )

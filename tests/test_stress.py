@@ -129,7 +129,7 @@ def test_one_huge_line_is_refused_before_it_is_tokenised(command, line):
 @pytest.mark.parametrize(
     ("line", "limit", "message"),
     [
-        ("probe list.json", "lens.inputs.tables.MAX_JSON_CHARACTERS", "JSON Lines"),
+        ("probe list.json", "lens.inputs.formats.json_rows.MAX_JSON_CHARACTERS", "JSON Lines"),
         ("probe words.conll", "probes.data.labelled.MAX_ITEMS", "limit of 20 labels"),
         ("probe intent", "probes.layerwise.MAX_SCORES", "Labels times items"),
         ("lens Hello --top-k 9", "lens.recording.MAX_TABLE_ROWS", "27 rows"),

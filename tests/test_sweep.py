@@ -81,7 +81,7 @@ def rerun(model, example, group, means):
             tensor = tensor.clone()
             for unit in (component.unit for component in group if component.site == site):
                 for at in example.edited & set(range(tensor.shape[1])):
-                    value = means[site][unit] if means else 0
+                    value = means[site][0][unit] if means else 0
                     if example.donor:
                         shift = len(example.donor) - len(example.prompt)
                         source = min(max(at + shift, int(shift != 0)), donated[site].shape[1] - 1)
@@ -106,7 +106,7 @@ def test_a_sweep_equals_one_full_rerun_per_edit(block, data):
         st.lists(st.lists(component, min_size=1, max_size=3), min_size=1, max_size=5)
     )
     sites = {component.site for group in groups for component in group}
-    means = site_means(model, sites, [[0, 1, 2, 3, 4]]) if mode == "mean" else {}
+    means = site_means(model, sites, [[0, 1, 2, 3, 4]]).tables if mode == "mean" else {}
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(tree, "_NODES_PER_TREE", data.draw(st.sampled_from([192, 8])))
         memory_gb = data.draw(st.sampled_from([None, 0.001]))

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
+from ...lens.confirming import apart_from_unconfirmed
 from ...lens.results.intervals import Estimate
 from ...lens.results.workspace import Result
 from ...lens.showing import charts, markup
@@ -22,7 +23,8 @@ _MEANINGS = {
     "and 1 at the clean run's, {clean:.3f} ({direction}).",
     "trace": "the effect is the probability that the answer regains, "
     "from {corrupted:.3f} towards {clean:.3f}.",
-    "attribute": "the effect is a direct share of the total logit, {total:.3f}.",
+    "attribute": "the effect is a direct share of the logit's lead, {total:.3f}, over the "
+    "foil's or else the vocabulary's mean.",
 }
 
 
@@ -51,24 +53,38 @@ def show(view: View) -> None:
         " at " + table["position"].astype(str) if "position" in table else ""
     )
     rows = table.assign(name=names, change=change)
-    strongest = rows.loc[change.abs().nlargest(_BARS).index]
+    ranked, unconfirmed = apart_from_unconfirmed(rows)
+    strongest = ranked.loc[ranked["change"].abs().nlargest(_BARS).index]
     chosen = st.query_params.get("pick", "")
-    chosen = chosen if (names == chosen).any() else strongest["name"].iloc[0]
+    chosen = chosen if (names == chosen).any() else [*strongest["name"], *names][0]
     if "curve" in table:
         _curve(pd.DataFrame(list(first["curve"])))
     elif drawn := _map(rows, chosen):
         left, right = st.columns(2, gap="large")
         with left:
             clickable(
-                drawn + html.legend(change.min(), change.max(), "is the range of the changes."),
+                drawn
+                + html.legend(
+                    ranked["change"].min(), ranked["change"].max(), "is the range of the changes."
+                ),
                 "map",
             )
         with right:
             st.altair_chart(charts.bars(strongest, "name", "effect"))
+            _set_apart(unconfirmed)
     else:
         chosen = chart(charts.bars(strongest, "name", "effect"), result.name).get("name", chosen)
+        _set_apart(unconfirmed)
     footer(view, table, result.name)
     _details(result, rows[names == chosen].iloc[0].to_dict())
+
+
+def _set_apart(unconfirmed: pd.DataFrame) -> None:
+    if len(unconfirmed):
+        heading("Not confirmed")
+        message("Zeros matter here, but the mean does little or the opposite.")
+        rows = unconfirmed.sort_values("effect", key=abs, ascending=False)
+        clickable(html.frame(rows[["component", "effect", "mean_effect"]]), "unconfirmed")
 
 
 def _map(rows: pd.DataFrame, chosen: str) -> str:
@@ -77,8 +93,9 @@ def _map(rows: pd.DataFrame, chosen: str) -> str:
 
     def cell(row: dict[Any, Any]) -> html.Cell:
         title = f"{row['name']}: {_estimate(row)}"
-        return html.Cell(
-            row["change"], title, "", html.address(pick=row["name"]), row["name"] == chosen
+        href = html.address(pick=row["name"])
+        return html.effect_cell(row, row["change"], title, href)._replace(
+            is_chosen=row["name"] == chosen
         )
 
     if "position" in rows:

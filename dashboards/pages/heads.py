@@ -6,9 +6,9 @@ import streamlit as st
 from ...lens.ablation import ablate
 from ...lens.attribution import attribute
 from ...lens.head_scores import heads
+from ...lens.inputs.spacing import spaced
 from ...lens.patterns import attention
 from ...lens.showing import markup
-from ...lens.tasks.answers import spaced
 from ...models.errors import InputError
 from .. import html
 from ..comparison import predictions
@@ -70,28 +70,31 @@ def _effects(view: View, name: str, text: str) -> None:
     with st.container(horizontal=True):
         answer = text_box("Answer", "answer", placeholder="the model's own")
         foil = text_box("Foil", "foil", placeholder="none")
-    scored = spaced(text, answer)
+    scored = answer
     if not answer:
         scored, token = predictions(model, text, -1, [])[["token", "id"]].iloc[0]
         if model.tokenizer.encode([text + scored])[0][-1] != token:
             raise InputError(
                 f"The model's own next token, {scored!r}, is no whole text. Type an answer."
             )
-    task = pd.DataFrame({"prompt": [text], "answer": [scored], "foil": [spaced(text, foil)]})
+    # The model's own token is exact, and so must be a foil beside it.
+    foil = foil if answer else spaced(text, foil.rstrip())
+    task = pd.DataFrame({"prompt": [text], "answer": [scored], "foil": [foil]})
     file = view.keep_input("task.jsonl", task.to_json(orient="records", lines=True).encode())
-    ablated = ablate(model, name, file, exact_answers=True)
+    ablated = ablate(model, name, file, exact_answers=not answer)
     row = ablated.iloc[0]
+    with_mean = f" Its mean changes it by {row['mean_effect']:+.3f}." if "confirmed" in row else ""
     message(
         f"Ablating {name} changes the {row['metric']} of {scored!r} "
-        f"by {row['effect']:+.3f}, from {row['baseline']:.3f}.",
+        f"by {row['effect']:+.3f}, from {row['baseline']:.3f}.{with_mean}",
         "text",
     )
     footer(view, ablated, "ablation")
-    parts = attribute(model, "heads", file, exact_answers=True)
+    parts = attribute(model, "heads", file, exact_answers=not answer)
     row = parts[parts["component"] == name].iloc[0]
     message(
-        f"Directly, it adds {row['effect']:+.3f} to a logit{' difference' * bool(foil)} "
-        f"of {row['total']:.3f}.",
+        f"Directly, it adds {row['effect']:+.3f} to a lead of {row['total']:.3f} over "
+        f"{'the foil' if foil else 'the average token'}.",
         "text",
     )
     footer(view, parts, "attribution")

@@ -2,12 +2,14 @@
 
 import math
 import random
+import re
 from collections import Counter
 from typing import Any
 
 import pandas as pd
 import streamlit as st
 
+from ...lens.index.reading import in_serving_order
 from ...lens.index.searching import Finder
 from ...lens.results.notes import keep_note, read_notes
 from ...lens.results.workspace import Result
@@ -41,16 +43,16 @@ _MATCHES_SHOWN = 50
 
 
 def show(view: View) -> None:
-    result = pick(view, "Index", ["index"], "index CORPUS")
+    result = pick(view, "Index", ["index"], "index CORPUS", _serving_index(view))
     if result is None:
         return
     if not view.is_current(result):
         raise InputError(f"{result.name} is of weights that have changed since. Index them again.")
     finder, neurons = opened_index(result)
-    notes = read_notes(view.model_name, view.workspace)
+    notes = read_notes(view.identity, view.workspace)
     with st.sidebar:
         listed = _filtered(neurons, finder.index.layers)
-    first = _FIRST_SHOWN.get(view.model_name, "")
+    first = _FIRST_SHOWN.get(view.identity.origin.name, "")
     is_default = first in listed.index and "sort" not in st.query_params
     first = first if is_default else (listed if len(listed) else neurons).index[0]
     with st.container(horizontal=True, vertical_alignment="bottom"):
@@ -72,6 +74,17 @@ def show(view: View) -> None:
         if box.open:
             clickable(html.frame(listed.head(_MATCHES_SHOWN)), "listed")
             footer(view, listed, "neurons", result.manifest)
+
+
+def _serving_index(view: View) -> str:
+    """The name of the newest index that holds the neuron or the layer in the address."""
+    asked = re.match(
+        r"L?(\d{1,4})",
+        (st.query_params.get("id") or st.query_params.get("layer", "")).strip().upper(),
+    )
+    indexes = in_serving_order(view.of_kind("index", of_model=True))
+    holding = [r for r in indexes if asked and int(asked[1]) in r.manifest["options"]["layers"]]
+    return next((result.name for result in (*holding, *indexes)), "")
 
 
 def _filtered(neurons: pd.DataFrame, layers: list[int]) -> pd.DataFrame:
@@ -151,7 +164,8 @@ def _neuron(
             message("✓ marks a next token that is among the 20 that this activation promotes.")
             footer(view, examples, name, index.describe("neuron", name, {"examples": _KINDS[tab]}))
     with writes:
-        triggers = Counter(examples["token"]).most_common(12)
+        is_firing = examples["activation"] * (-1 if tab == "Lowest" else 1) > 0
+        triggers = Counter(examples["token"][is_firing]).most_common(12)
         parts = {
             "Trigger tokens": "".join(
                 f"{markup.chip(token)}<small>{n}</small> " for token, n in triggers
@@ -207,12 +221,12 @@ def _histogram(bins: pd.DataFrame) -> str:
 
 
 def _note(view: View, name: str, note: str) -> None:
-    key = f"note {view.model_name} {name}"
+    key = f"note {view.identity.fingerprint} {name}"
 
     def keep() -> None:
         """Runs when the box loses focus, so leaving the neuron loses no note."""
         with section():
-            keep_note(view.model_name, name, st.session_state[key], view.workspace)
+            keep_note(view.identity, name, st.session_state[key], view.workspace)
             st.toast(f"The note on {name} is saved.")
 
     st.text_area("Your note", note, key=key, on_change=keep, height=90)

@@ -78,14 +78,15 @@ def _model_map(view: View) -> None:
     indexes = view.of_kind("index")
     config = NeuronIndex(indexes[0]).config if indexes else view.architecture().config
     sweeps = [r for r in view.of_kind("ablate") if r.manifest["options"]["components"] == ["heads"]]
-    effects = dict(sweeps[0].table()[["component", "effect"]].to_numpy()) if sweeps else {}
+    rows = {r["component"]: r for r in sweeps[0].table().to_dict("records")} if sweeps else {}
+    effects = {name: row["effect"] for name, row in rows.items()}
     cells = {}
     for layer in range(config.n_layers):
         for head in range(config.n_heads):
             name = str(Component(layer, "head", (head,)))
             title = f"{name}: {effects[name]:+.3f}" if name in effects else name
-            cells[layer, head] = html.Cell(
-                effects.get(name, 0), title, "", html.address("heads", id=name)
+            cells[layer, head] = html.effect_cell(
+                rows.get(name, {}), effects.get(name, 0), title, html.address("heads", id=name)
             )
         neurons = " × ".join(f"{size:,}" for size in config.neuron_shape(layer))
         href = html.address("neurons", layer=layer, sort="agreement")
@@ -96,6 +97,7 @@ def _model_map(view: View) -> None:
         what = f"is the effect of ablating a head on {data_name(sweeps[0])}."
         if len(effects) < config.n_layers * config.n_heads:
             what += f" That sweep holds only {len(effects)} heads."
-        content += html.legend(min(effects.values()), max(effects.values()), what)
+        shaded = [cell.value for cell in cells.values()]
+        content += html.legend(min(shaded), max(shaded), what)
     clickable(content, "map")
     message("Click a head or an FFN to open it.")

@@ -2,10 +2,10 @@
 
 import streamlit as st
 
+from ...lens.inputs.conll import SUFFIXES
 from ...lens.results.workspace import Result, describe
 from ...lens.showing import markup
 from ...models.errors import InputError
-from ...probes.data.columns import SUFFIXES
 from ...probes.layerwise import KINDS, SITES
 from ...probes.probing import probe
 from ...probes.saved import Probe
@@ -46,9 +46,7 @@ def read_text(view: View, result: Result, place: str) -> None:
 
 
 def new_probe(view: View) -> None:
-    file = uploaded_file(
-        "A table of text and label, CoNLL-U, or CoNLL columns", [*SUFFIXES, ".conllu"]
-    )
+    file = uploaded_file("A table of text and label, CoNLL-U, or CoNLL columns", SUFFIXES)
     with st.container(horizontal=True, vertical_alignment="bottom"):
         text = st.text_input("Text column", placeholder="text")
         label = st.text_input("Label column", placeholder="label, or upos")

@@ -19,6 +19,7 @@ from ...models.decoder import Decoder
 from ...models.errors import InputError, check_range
 from ..components import GROUPS, Layers, components_of, find_layers
 from ..defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K, DEFAULT_WORKSPACE
+from ..entry import experiment
 from ..inputs.corpus import Corpus, CorpusReader
 from ..results.workspace import Location, Result, Workspace, describe
 from ..showing.progress import progress
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 MAX_EXAMPLES = 200_000_000  # over all neurons; each takes 60 bytes of memory
 
 
+@experiment
 def index(
     model: Decoder,
     corpus: Corpus,
@@ -42,13 +44,14 @@ def index(
     top_k: int = DEFAULT_TOP_K,
     context: int | None = None,
     layers: Layers = None,
-    documents: str = "paragraphs",
+    documents: str = "auto",
     text: str = "text",
     max_tokens: int | None = None,
     bos: bool | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     reuse: bool = False,
+    distributed: bool = False,
     workspace: Location = DEFAULT_WORKSPACE,
 ) -> pd.DataFrame:
     """Build the neuron index in the workspace, and return one row of statistics per neuron.
@@ -57,10 +60,11 @@ def index(
     the model's own if that is less. `text` names the column of a table. `reuse` accepts a stored
     index of the same weights, tokens and options. `attrs["index"]` is the index's name.
 
-    An interrupted call resumes when it is made again. Under `torchrun` the processes share the
-    corpus, and all but the first return an empty table.
+    An interrupted call resumes when it is made again. With `distributed`, all the processes of
+    `torchrun` must make it. They share the corpus, and all but the first return an empty table.
     """
     config, store = model.config, Workspace(workspace)
+    store.check_writable()
     chosen = find_layers(config, layers)
     check_range("top_k", top_k, 1, 1000)
     n_neurons = sum(math.prod(config.neuron_shape(layer)) for layer in chosen)
@@ -74,7 +78,7 @@ def index(
     with (
         store.draft() as draft,
         TemporaryDirectory(dir=store.folder, prefix=".draft-") as scratch,
-        joined_team() as team,
+        joined_team(distributed) as team,
     ):
         # Tokenising comes first, so that a bad file is found before the long part begins.
         windows = (w for w in reader.windows(model, context, bos) if len(w.ids) > 1)
@@ -88,22 +92,24 @@ def index(
             "seed": seed,
         }
         manifest = describe("index", model, ", ".join(reader.names), tokens.digest, options)
+        identity = model.identity()
         manifest |= {
-            **model.identity(),
-            "weights_stamp": model.weights_stamp,
+            **identity.manifest_fields(),
             "config": asdict(config),
             "tokens": tokens.n_tokens,
             "bos_id": next(iter(model.tokenizer.prefix(bos)), None),
         }
-        job = {name: manifest[name] for name in ("fingerprint", "config", "data_hash", "seed")}
+        job = {name: manifest[name] for name in ("dtype", "config", "data_hash", "seed")}
         job = json.loads(json.dumps(job))
-        for stored in store.results("index", model=manifest["model"], **job) if reuse else []:
+        for stored in store.results("index", identity, **job) if reuse else []:
             if all(
                 stored.manifest["options"][name] == options[name] for name in ("top_k", "layers")
             ):
                 log.info("Using the index %s", stored.name)
                 return _named(stored.table(), stored)
-        key = hashlib.sha256(json.dumps([job, top_k, chosen]).encode()).digest()
+        key = hashlib.sha256(
+            json.dumps([identity.fingerprint, job, top_k, chosen]).encode()
+        ).digest()
         team.check_same(key)
         log.info("Indexing %d tokens in %d windows", tokens.n_tokens, len(tokens.windows))
         name = f".checkpoint-{key.hex()[:16]}-{team.rank}-of-{team.size}"
@@ -117,7 +123,7 @@ def index(
             table.attrs = manifest
             tokens.save(draft / layout.CORPUS_FILE)
             _save_vocabulary(model, draft)
-            earlier = store.results("index", fingerprint=manifest["fingerprint"])
+            earlier = store.results("index", identity, dtype=manifest["dtype"])
             _save_values(model, chosen, draft, earlier)
             _named(table, store.publish(draft, table))
         team.wait()
@@ -126,7 +132,7 @@ def index(
 
 
 def _named(table: pd.DataFrame, result: Result) -> pd.DataFrame:
-    table.attrs["index"] = result.name
+    table.attrs.update(index=result.name, folder=str(result.folder))
     return table
 
 

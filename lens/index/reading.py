@@ -1,22 +1,21 @@
 """Reading a stored index, with neither the model nor torch."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from safetensors import SafetensorError, safe_open
 
-from ...models.checkpoints.files import model_name, weights_stamp
 from ...models.config import Config, Experts
 from ...models.errors import InputError, check_choice
+from ...models.origin import Identity
 from ...models.vocabulary import Vocabulary
 from ..components import Component, Layers, find_layers, find_unit
 from ..defaults import DEFAULT_WORKSPACE
-from ..results.workspace import Location, Manifest, Model, Result, Workspace
+from ..results.identifying import identify
+from ..results.workspace import Location, Manifest, Result, Workspace
 from . import layout
 
 EXAMPLE_KINDS = (*layout.SIDES, "sample")
@@ -27,8 +26,8 @@ _EXAMPLE_COLUMNS = [
 
 
 class NeuronIndex:
-    def __init__(self, result: Result) -> None:
-        self.result, self.manifest = result, result.manifest
+    def __init__(self, result: Result, identity: Identity | None = None) -> None:
+        self.result, self.manifest, self._identity = result, result.manifest, identity
         self.layers: list[int] = self.manifest["options"]["layers"]
         stored = self.manifest["config"]
         sizes = ("vocab_size", "context", "width", "n_layers", "n_heads", "ffn_width", "gated")
@@ -49,7 +48,7 @@ class NeuronIndex:
         return table[table["layer"].isin(self.layers)].reset_index(drop=True)
 
     def narrowed(self, layers: Layers) -> "NeuronIndex":
-        narrow = NeuronIndex(self.result)
+        narrow = NeuronIndex(self.result, self._identity)
         if layers is not None:
             narrow.layers = find_layers(self.config, layers)
             self._check_layers(narrow.layers)
@@ -65,7 +64,10 @@ class NeuronIndex:
 
     def describe(self, kind: str, data: str, options: Manifest) -> Manifest:
         """The manifest of a result that is read from this index."""
-        kept = {key: self.manifest[key] for key in ("model", "dtype", "fingerprint", "data_hash")}
+        keys = ("model", "origin", "dtype", "fingerprint", "architecture", "data_hash")
+        kept = {key: self.manifest[key] for key in keys if key in self.manifest}
+        if self._identity:  # the model may have moved since the index was built
+            kept |= self._identity.manifest_fields()
         options = options | {"index": self.result.name}
         return kept | {"kind": kind, "data": data, "seed": None, "options": options}
 
@@ -159,45 +161,66 @@ class NeuronIndex:
             raise InputError(f"The index {self.result.folder} is damaged: {error}") from error
 
 
-def open_index(
-    model: Model | Location, *, index: str | None = None, workspace: Location = DEFAULT_WORKSPACE
-) -> NeuronIndex:
-    """The model's newest index, or the one named. A model may be given by its name alone."""
+def open_indexes(model: object, index: str | None, workspace: Location) -> list[NeuronIndex]:
+    """The model's indexes in the order in which they serve, or the one named."""
     store = Workspace(workspace)
-    stored = store.results("index")
-    if isinstance(model, Model):
-        name, identity = model.name, model.identity()
-        own = [result for result in stored if result.is_of(identity)]
-    else:
-        name = model_name(model)
-        own = [result for result in stored if result.manifest["model"] == name]
-    for result in own:
-        if index in (None, result.name) and (isinstance(model, Model) or is_current(result)):
-            return NeuronIndex(result)
-    held = ", ".join(f"{result.name} ({result.manifest['model']})" for result in stored)
-    raise InputError(
-        f"{store.folder} has no index{f' named {index!r}' if index else ''} of the present weights "
-        f"of {name}. Build one with `layerscope index`.{f' It holds: {held}.' if held else ''}"
-    )
+    identity, stored = identify(model, store), store.results("index")
+    own = [each for each in stored if index in (None, each.name) and identity.made(each.manifest)]
+    if not own:
+        held = ", ".join(f"{result.name} ({result.manifest['model']})" for result in stored)
+        raise InputError(
+            f"{store.folder} has no index{f' named {index!r}' if index else ''} of the present "
+            f"weights of {identity.origin.name}. Build one with `layerscope index`."
+            f"{f' It holds: {held}.' if held else ''}"
+        )
+    return [NeuronIndex(result, identity) for result in in_serving_order(own)]
 
 
-def is_current(result: Result) -> bool:
-    """False if the model is a folder whose weights or settings have changed since."""
-    folder = Path(result.manifest["model"])
-    stamp = weights_stamp(folder) if folder.is_absolute() else []
-    if not stamp:
-        return True
-    created = datetime.fromisoformat(result.manifest["created"]).timestamp()
-    is_set_anew = any(path.stat().st_ctime > created for path in folder.glob("config.json"))
-    if stamp == result.manifest["weights_stamp"] and not is_set_anew:
-        return True
-    from ...models.checkpoints.loading import load
+def in_serving_order(indexes: list[Result]) -> list[Result]:
+    """Newest first, but one that only repeats some layers of an older one stands behind that."""
 
-    return result.is_of(load(folder, device="cpu", dtype=result.manifest["dtype"]).identity())
+    def is_part_of(part: Manifest, whole: Manifest) -> bool:
+        return (
+            all(part[key] == whole[key] for key in ("data_hash", "dtype", "seed"))
+            and part["options"]["top_k"] == whole["options"]["top_k"]
+            and set(part["options"]["layers"]) < set(whole["options"]["layers"])
+        )
+
+    def widest_around(part: Result) -> Result:
+        wider = [each for each in indexes if is_part_of(part.manifest, each.manifest)]
+        return max(wider, key=lambda each: len(each.manifest["options"]["layers"]), default=part)
+
+    by_name = {each.name: each for each in (*map(widest_around, indexes), *indexes)}
+    return list(by_name.values())
+
+
+def open_index(
+    model: object,
+    *,
+    index: str | None = None,
+    layers: Layers = None,
+    workspace: Location = DEFAULT_WORKSPACE,
+) -> NeuronIndex:
+    """The model's newest index that holds the `layers`, or the one named.
+
+    A model may be given by its name alone, and is then not loaded.
+    """
+    indexes = open_indexes(model, index, workspace)
+    wanted = set() if layers is None else set(find_layers(indexes[0].config, layers))
+    return next((each for each in indexes if wanted <= set(each.layers)), indexes[0])
+
+
+def index_with(
+    component: str, model: object, index: str | None, workspace: Location
+) -> NeuronIndex:
+    """The model's newest index that holds the neuron, or the one named."""
+    indexes = open_indexes(model, index, workspace)
+    layer = find_unit(indexes[0].config, component, "neuron").layer
+    return next((each for each in indexes if layer in each.layers), indexes[0])
 
 
 def neuron(
-    model: Model | Location,
+    model: object,
     component: str,
     *,
     examples: str = "top",
@@ -205,7 +228,7 @@ def neuron(
     workspace: Location = DEFAULT_WORKSPACE,
 ) -> pd.DataFrame:
     """One neuron's `top`, `negative` or across-the-range `sample` examples, from the index."""
-    stored = open_index(model, index=index, workspace=workspace)
+    stored = index_with(component, model, index, workspace)
     table = stored.examples(component, examples)
     table.attrs = stored.describe("neuron", str(stored.find(component)), {"examples": examples})
     return table

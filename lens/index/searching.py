@@ -7,40 +7,51 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from ...models.errors import InputError, check_range, excerpt
+from ...models.errors import InputError, check_range, check_text, excerpt
+from ...models.tokenizer import whole_characters
 from ..defaults import DEFAULT_WORKSPACE
-from ..results.workspace import Location, Model
-from .reading import open_index
+from ..results.workspace import Location
+from .reading import NeuronIndex, index_with, open_indexes
 from .survey import Survey
 
 log = logging.getLogger(__name__)
 
 MAX_QUERY_CHARACTERS = 200
+_RELATIONS = ["fires on", "fires negatively on", "promotes", "suppresses"]
 _COLUMNS = ["component", "relation", "token", "examples", "activation", "rank", "logit"]
 
 
 class Finder(Survey):
+    def __init__(self, index: NeuronIndex) -> None:
+        super().__init__(index)
+        # A neuron that seldom fires has top examples at which it is off. It does not fire on them.
+        is_firing = self.activations * np.array([[1], [-1]], np.float32) > 0
+        self.offsets = np.where(is_firing, self.offsets, -1)
+
     def search(self, query: str, exact: bool = False) -> pd.DataFrame:
+        check_text("The query", query)
+        query = whole_characters(query)
         if not 0 < len(query) <= MAX_QUERY_CHARACTERS:
             raise InputError(f"A query has 1 to {MAX_QUERY_CHARACTERS} characters.")
         exact = exact or query.isspace()
         wanted = query.encode() if exact else query.strip().lower().encode()
         spellings = self._spellings if exact else self._lower_spellings
         # Below zero, only a gated neuron says more than that it is off.
-        sides = ["fires on", "fires negatively on"][: 1 + self.index.config.gated]
+        sides = _RELATIONS[: 1 + self.index.config.gated]
         parts = [
             self._firing(side, wanted, spellings, exact).assign(relation=relation)
             for side, relation in enumerate(sides)
         ]
-        tokens = self._first_tokens(wanted, spellings, exact)
-        for side, relation in enumerate(("promotes", "suppresses")):
+        # A token that only starts the query, such as a character's first byte, starts much else.
+        tokens = np.array([(each if exact else each.lstrip()) == wanted for each in spellings])
+        if not tokens.any():
+            log.info("%s is no single token, so no value promotes it", excerpt(query))
+        for side, relation in enumerate(_RELATIONS[2:]):
             parts.append(self._writing(side, tokens).assign(relation=relation))
         table = pd.concat(parts, ignore_index=True).reindex(columns=_COLUMNS)
-        if table.empty:
-            log.info("No neuron's top examples or value tokens include %s", excerpt(query))
-        elif parts[0].empty:
-            log.info("No neuron's top examples in this corpus end in %s", excerpt(query))
-        return table.astype({"examples": "Int64", "rank": "Int64"})
+        if parts[0].empty:
+            log.info("No neuron of %s fires most on %s", self.index.result.name, excerpt(query))
+        return _ranked(table.astype({"examples": "Int64", "rank": "Int64"}))
 
     def similar(self, name: str, top: int = 10) -> pd.DataFrame:
         check_range("top", top, 1)
@@ -83,8 +94,7 @@ class Finder(Survey):
             }
         )
         by_neuron = hits[hits["token"] != ""].groupby("component")
-        table = by_neuron.first().assign(examples=by_neuron.size()).reset_index()
-        return table.sort_values(["examples", "activation"], ascending=[False, bool(side)])
+        return by_neuron.first().assign(examples=by_neuron.size()).reset_index()
 
     def _ending(
         self, offset: int, start: int, wanted: bytes, spellings: list[bytes], exact: bool
@@ -98,27 +108,12 @@ class Finder(Survey):
             return ""
         return self.index.vocabulary.text(self.ids[first : offset + 1].tolist())
 
-    def _first_tokens(
-        self, wanted: bytes, spellings: list[bytes], exact: bool
-    ) -> Bool[np.ndarray, "vocab"]:
-        """A value promotes single tokens, so a longer word goes by its longest beginning."""
-        bare = spellings if exact else [spelling.lstrip() for spelling in spellings]
-        lengths = np.array([len(each) * wanted.startswith(each) for each in bare])
-        starts_word = np.array([each.startswith(b" ") for each in spellings])
-        if not exact and lengths.max() < len(wanted) and lengths[starts_word].any():
-            lengths *= starts_word  # the same letters without a space end other words
-        longest = lengths.max()
-        if 0 < longest < len(wanted):
-            beginning = wanted[:longest].decode(errors="backslashreplace")
-            log.info("That is no single token. Values are searched for its start, %r.", beginning)
-        return np.asarray(lengths == max(longest, 1))
-
     def _writing(self, side: int, tokens: Bool[np.ndarray, "vocab"]) -> pd.DataFrame:
         matches = tokens[self.value_ids[:, side]]
         (rows,) = matches.any(axis=1).nonzero()
         ranks = matches[rows].argmax(axis=1)
         found = self.value_ids[rows, side, ranks].tolist()
-        table = pd.DataFrame(
+        return pd.DataFrame(
             {
                 "component": self.neurons["component"].to_numpy()[rows],
                 "token": [self.index.vocabulary.text([token]) for token in found],
@@ -126,7 +121,20 @@ class Finder(Survey):
                 "logit": self.value_logits[rows, side, ranks],
             }
         )
-        return table.sort_values("logit", ascending=bool(side))
+
+
+def _ranked(matches: pd.DataFrame) -> pd.DataFrame:
+    """By relation, and then strongest first."""
+    signs = matches["relation"].isin(["fires on", "promotes"]) * 2 - 1
+    keys = pd.DataFrame(
+        {
+            "relation": matches["relation"].map(_RELATIONS.index),
+            "examples": -matches["examples"].fillna(0),
+            "strength": -signs * matches["activation"].fillna(matches["logit"]).astype(float),
+            "component": matches["component"],
+        }
+    )
+    return matches.loc[keys.sort_values(list(keys.columns)).index].reset_index(drop=True)
 
 
 def _overlap(lists: Int[np.ndarray, "neuron rank"], row: int) -> Float[np.ndarray, "neuron"]:
@@ -139,7 +147,7 @@ def _overlap(lists: Int[np.ndarray, "neuron rank"], row: int) -> Float[np.ndarra
 
 
 def search(
-    model: Model | Location,
+    model: object,
     query: str,
     *,
     exact: bool = False,
@@ -148,16 +156,27 @@ def search(
 ) -> pd.DataFrame:
     """The neurons whose top examples end in the query, and those that promote or suppress it.
 
-    Letter case and surrounding spaces count only if `exact`.
+    Letter case and surrounding spaces count only if `exact`. Each layer is searched in the newest
+    index that holds it, unless an `index` is named.
     """
-    stored = open_index(model, index=index, workspace=workspace)
-    table = Finder(stored).search(query, exact)
-    table.attrs = stored.describe("search", "", {"query": query, "exact": exact})
+    indexes = open_indexes(model, index, workspace)
+    parts: list[pd.DataFrame] = []
+    searched: set[int] = set()
+    for stored in indexes:
+        if layers := set(stored.layers) - searched:
+            if parts:
+                log.info("Searching %d other layers in %s", len(layers), stored.result.name)
+            parts.append(Finder(stored.narrowed(layers)).search(query, exact))
+            searched |= layers
+    table = _ranked(pd.concat(parts, ignore_index=True))
+    table.attrs = indexes[0].describe("search", "", {"query": query, "exact": exact})
+    if len(parts) > 1:
+        table.attrs["options"]["index"] = None
     return table
 
 
 def similar(
-    model: Model | Location,
+    model: object,
     component: str,
     *,
     top: int = 10,
@@ -165,4 +184,4 @@ def similar(
     workspace: Location = DEFAULT_WORKSPACE,
 ) -> pd.DataFrame:
     """The neurons that share most of a neuron's trigger tokens and promoted tokens."""
-    return Finder(open_index(model, index=index, workspace=workspace)).similar(component, top)
+    return Finder(index_with(component, model, index, workspace)).similar(component, top)

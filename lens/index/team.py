@@ -16,6 +16,8 @@ from .statistics import LayerStatistics
 
 # A fast process waits for the slowest one's whole share. One that dies closes its connections.
 _PATIENCE = timedelta(days=14)
+_TIME_TO_JOIN = timedelta(minutes=20)  # the others may still be loading the model
+_TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,21 @@ class Team:
 
 
 @contextmanager
-def joined_team() -> Iterator[Team]:
+def joined_team(is_wanted: bool) -> Iterator[Team]:
     """Gloo serves GPUs too: the statistics cross once, at the end."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    is_launched = os.environ.keys() >= _TORCHRUN_VARIABLES and os.environ["WORLD_SIZE"] != "1"
+    if not (is_wanted and (is_launched or distributed.is_initialized())):
         yield Team()
         return
     # The default group stays, since making it twice in one process can hang.
     if not distributed.is_initialized():
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        try:
+            distributed.init_process_group("gloo", timeout=_TIME_TO_JOIN)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"The other processes of WORLD_SIZE={os.environ['WORLD_SIZE']} did not join. To "
+                "index alone, unset that variable."
+            ) from error
         atexit.register(distributed.destroy_process_group)
     group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     yield Team(distributed.get_rank(), distributed.get_world_size(), group)

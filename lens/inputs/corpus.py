@@ -2,33 +2,28 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path, PurePath
-from typing import NamedTuple
-
-import pandas as pd
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_choice, check_range
 from ...models.tokenizer import MAX_CHARACTERS
-from ..defaults import NOTES_FILE
-from ..results.workspace import Location
+from . import conll
+from .corpus_files import files_of, names_a_file
+from .formats.in_memory import is_texts
 from .prompts import check_fits
-from .sources import file_type, hub_files, is_on_hub, open_text
-from .tables import TABLE_SUFFIXES, Table, read_rows, source_name
+from .tables import Table, is_path, is_table_file, read_rows, source_name
+from .text_files import DOCUMENT_KINDS, read_documents
 
 log = logging.getLogger(__name__)
 
-Corpus = Table | Iterable[Table]
+Corpus = Table  # or a list of tables, of text files and folders, or of texts
 MAX_TOKENS = 500_000_000
 MARGIN = 4  # a character has at most this many tokens
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", "")
-_SENTENCE = re.compile(r"#\s*text\s*=\s*(.*)")  # in CoNLL-U
-_WRAPPED_PARAGRAPHS = 5
 _CHARACTERS_PER_TOKENISATION = 200_000
 
 
@@ -43,21 +38,25 @@ class Window(NamedTuple):
 @dataclass
 class CorpusReader:
     corpus: Corpus
-    documents: str = "paragraphs"  # what a document is in a text file
+    documents: str = "auto"  # what a document is in a text file
     text: str = "text"  # the column of a table
     max_tokens: int | None = None  # in all windows together
 
     def __post_init__(self) -> None:
-        check_choice(
-            "kind of document", self.documents, ("paragraphs", "unwrapped", "lines", "files")
-        )
+        check_choice("kind of document", self.documents, DOCUMENT_KINDS)
         if self.max_tokens is not None:
             check_range("max_tokens", self.max_tokens, 2)
-        corpus = self.corpus
-        is_single = isinstance(corpus, str | os.PathLike | pd.DataFrame)
-        given: list[Table] = [corpus] if is_single else list(corpus)  # type: ignore[list-item, arg-type]
+        if isinstance(self.corpus, Iterator):
+            self.corpus = list(self.corpus)
+        given: list[Any] = list(self.corpus) if _lists_sources(self.corpus) else [self.corpus]  # type: ignore[arg-type]
         self.names = [source_name(source) for source in given]
-        self._sources = [file for source in given for file in _files(source)]
+        self._sources: list[Table] = [
+            file for source in given for file in (files_of(source) if is_path(source) else [source])
+        ]
+
+    @property
+    def has_text_files(self) -> bool:
+        return any(is_path(source) and not is_table_file(source) for source in self._sources)
 
     def texts(self) -> Iterator[str]:
         for source in self._sources:
@@ -92,15 +91,17 @@ class CorpusReader:
         tokenizer = model.tokenizer
         check_range("The context", context, 2, model.config.context)
         prefix = tokenizer.prefix(bos)
-        # Packed text marks the ends of its documents with these, and they would top every list.
-        boundaries = {tokenizer.bos_id, *tokenizer.end_ids}
         step, n_documents, n_cut, n_predicted = context - len(prefix), 0, 0, 0
         for texts in _portions(self.texts()):
-            for encoded in tokenizer.encode(texts, bos=False):
-                for is_boundary, tokens in groupby(encoded, boundaries.__contains__):
-                    if is_boundary:
+            for text, encoded in zip(texts, tokenizer.encode(texts, bos=False), strict=True):
+                # Packed text marks the ends of its documents, and the marks would top every list.
+                ends = tokenizer.document_ends(text)
+                for is_end, tokens in groupby(encoded, ends.__contains__):
+                    ids = [] if is_end else list(tokens)
+                    if ids[:1] == prefix:  # a chat's template writes the BOS out
+                        ids = ids[len(prefix) :]
+                    if not ids:
                         continue
-                    ids = list(tokens)
                     for start in range(0, len(ids), step):
                         window = prefix + ids[start : start + step]
                         check_fits(model, window, "A document")
@@ -115,84 +116,24 @@ class CorpusReader:
         log.info("%s: %d documents, of which %d were cut into windows", names, n_documents, n_cut)
 
     def _texts_of(self, source: Table) -> Iterator[str]:
-        if isinstance(source, pd.DataFrame) or file_type(source) in TABLE_SUFFIXES:
-            yield from (row.cells[self.text] for row in read_rows(source, [self.text]))
-            return
-        with open_text(source) as file:
-            if file_type(source) == ".conllu":
-                yield from (found[1] for line in file if (found := _SENTENCE.match(line)))
-                return
-            lines: list[str] = []
-            length = n_wrapped = 0
-            while line := file.readline(MAX_CHARACTERS + 2):
-                ends = {"lines": True, "files": False}.get(self.documents, line.isspace())
-                lines.append(line)
-                length += len(line)
-                if length > MAX_CHARACTERS + 1:
-                    yield "".join(lines)  # to be refused, before any more is read
-                if ends:
-                    n_wrapped += len(lines) > 4 and all(55 < len(each) < 82 for each in lines[:-2])
-                    if n_wrapped == _WRAPPED_PARAGRAPHS and self.documents == "paragraphs":
-                        log.warning(
-                            "%s seems hard-wrapped. `--documents unwrapped` joins its lines.",
-                            source,
-                        )
-                        n_wrapped += 1
-                    yield self._joined(lines)
-                    lines, length = [], 0
-            yield self._joined(lines)
-
-    def _joined(self, lines: list[str]) -> str:
-        if self.documents == "unwrapped":
-            return " ".join(map(str.strip, lines)).strip()
-        return "".join(lines).rstrip().lstrip("\n")
+        if is_path(source) and conll.conll_kind(source):
+            return conll.read_texts(source)
+        if is_path(source) and not is_table_file(source):
+            return read_documents(source, self.documents)
+        return (row.cells[self.text] for row in read_rows(source, [self.text]))
 
 
-def _files(source: Table) -> list[Table]:
-    if isinstance(source, pd.DataFrame):
-        return [source]
-    found = hub_files(os.fspath(source)) if is_on_hub(source) else _local_files(source)
-    if found == [os.fspath(source)]:
-        return [source]
-    readable: list[Table] = [f for f in found if file_type(f) in _TEXT_SUFFIXES + TABLE_SUFFIXES]
-    if is_on_hub(source):  # a data set's card is no part of its text
-        readable = [file for file in readable if not str(file).endswith("/README.md")]
-    skipped = sorted({*found} - {*readable})
-    if skipped:
-        log.warning(
-            "Skipped %d files that are neither text nor tables, such as %s. A file that is named "
-            "directly is read as text.",
-            len(skipped),
-            skipped[0],
-        )
-    return readable
-
-
-def _local_files(source: Location) -> list[str]:
-    folder = Path(source).expanduser()
-    if not os.fspath(source) or not os.path.exists(folder):  # noqa: PTH110 (long text is no error)
-        raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.")
-    if not folder.is_dir():
-        return [os.fspath(source)]
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
-
-    found, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # links may repeat a folder, or form a loop
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        # A workspace may lie inside the folder, and its results are no part of the corpus.
-        if not {"manifest.json", "table.parquet"} <= set(names):
-            found += [
-                str(Path(parent, name))
-                for name in sorted({*names} - {NOTES_FILE})
-                if name[0] != "."
-            ]
-    return found
+def _lists_sources(corpus: Any) -> bool:
+    """A list of strings holds paths, unless they read as texts. A mistyped path is no text."""
+    if not isinstance(corpus, list | tuple):
+        return False
+    if any(isinstance(each, os.PathLike) for each in corpus):
+        return True
+    if not is_texts(corpus):
+        return not any(isinstance(each, dict) for each in corpus)
+    texts = [each for each in corpus if not (isinstance(each, str) and names_a_file(each))]
+    is_prose = any(" " in str(text) or not str(text).isascii() for text in texts)
+    return not (is_prose and len(texts) > len(corpus) / 2)
 
 
 def _portions(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from ...models.errors import InputError
+from ..results.protecting import check_not_output
 from .tables import read_rows
 
 log = logging.getLogger(__name__)
@@ -158,6 +159,7 @@ def fetch(name: str) -> list[Path]:
                     f"{held / local} differs from the pinned file of {name}. To use it anyway, "
                     "give its path instead of the name."
                 )
+            check_not_output(held / local)
             files.append(held / local)
             continue
         url, cached = f"{HOST}/{source.origin}/{remote}", pooch.os_cache("layerscope") / local

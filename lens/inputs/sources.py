@@ -1,21 +1,43 @@
 """Opening users' files, which may be compressed or lie on the Hugging Face hub."""
 
+import bz2
+import gzip
 import io
+import lzma
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePath
 from typing import Any
 
 import fsspec
 
 from ...models.errors import InputError
+from ..results.protecting import check_not_output
 from ..results.workspace import Location
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 NOT_UTF8 = 'is not UTF-8 text. Save it as UTF-8; Excel calls that "CSV UTF-8".'
 MAX_LINE_CHARACTERS = 100_000_000
 _HUB = "hf://"
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_COMPRESSED: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": zstd.open,
+}
+
+
+class FileName(str):
+    """A string that is known to name a file, as a command's argument does, and is never a text."""
+
+    def __fspath__(self) -> str:
+        return str(self)
 
 
 def is_on_hub(path: Location) -> bool:
@@ -66,10 +88,10 @@ def open_text(
 @contextmanager
 def open_binary(path: Location) -> Iterator[Any]:
     name = os.fspath(path) if is_on_hub(path) else str(Path(path).expanduser().absolute())
-    # Left to itself, fsspec would also open a zip archive, and read only its first member.
-    compression = "infer" if name.lower().endswith(_COMPRESSED) else None
+    check_not_output(name)
+    decompressed = _COMPRESSED.get(PurePath(name).suffix.lower(), nullcontext)
     store = fsspec.filesystem("hf" if is_on_hub(path) else "file")
-    with _named_failures(path), store.open(name, "rb", compression=compression) as file:
+    with _named_failures(path), store.open(name, "rb") as raw, decompressed(raw) as file:
         yield file
 
 

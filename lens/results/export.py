@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...models.checkpoints.files import SMALL_FILES
 from ...models.errors import InputError
 from .replacing import write_whole
+from .workspace import is_result_folder
 
 # A spreadsheet may trim leading space before it looks for a formula.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
@@ -59,6 +61,9 @@ def check_destination(path: Path) -> None:
         raise InputError(f"{path} should end in .csv, .json or .parquet.")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InputError(f"{path} cannot be written: it is a folder, or its folder is unusable.")
+    is_checkpoint = any(path.parent.glob("*.safetensors")) and path.name in SMALL_FILES
+    if path.exists() and (is_checkpoint or is_result_folder(path.parent)):
+        raise InputError(f"--out would overwrite {path}, a part of a model or of a stored result.")
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:

@@ -13,7 +13,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -23,6 +23,7 @@ import pandas as pd
 from safetensors import SafetensorError
 
 from ...models.errors import InputError
+from ...models.origin import Identity, Origin
 from ..defaults import DEFAULT_WORKSPACE
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 Location = str | os.PathLike[str]
 Manifest = dict[Any, Any]  # JSON; the keys are typed as loosely as pandas types `attrs`
-Identity = Mapping[str, str]  # of a model: its name, fingerprint and architecture
 AddFiles = Callable[[Path], object]  # writes more files into a result's folder
 
 _MANIFEST, _TABLE = "manifest.json", "table.parquet"
@@ -41,7 +41,7 @@ class Model(Protocol):
     """What the workspace needs of a model. Naming `Decoder` would import torch."""
 
     @property
-    def name(self) -> str: ...
+    def origin(self) -> Origin: ...
 
     @property
     def dtype(self) -> object: ...
@@ -58,18 +58,13 @@ class Result:
     def name(self) -> str:
         return self.folder.name
 
-    def is_of(self, model: Identity) -> bool:
-        """A manifest need not state the architecture."""
-        stated = {"architecture": model["architecture"]} | self.manifest
-        return all(stated.get(key) == model[key] for key in ("fingerprint", "architecture"))
-
     def table(self, name: str = "table") -> pd.DataFrame:
         """The main table, or another that the result holds."""
         try:
             table = pd.read_parquet(self.folder / f"{name}.parquet")
         except (OSError, ValueError) as error:
             raise InputError(f"The result {self.folder} is damaged: {error}") from error
-        table.attrs = dict(self.manifest)
+        table.attrs = self.manifest | {"folder": str(self.folder)}
         return table
 
 
@@ -87,13 +82,22 @@ class Workspace:
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"The workspace {self.folder} is a file, not a folder.")
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
     def nearest_existing(self) -> Path:
         """The folder is made only when a result is saved."""
         return next(p for p in (self.folder, *self.folder.absolute().parents) if p.exists())
 
-    def check_writable(self) -> None:
+    def is_writable(self) -> bool:
         nearest = self.nearest_existing()
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+    def check_writable(self) -> None:
+        if not self.is_writable():
             raise InputError(f"The workspace {self.folder} cannot be written to.")
 
     def results(
@@ -112,14 +116,14 @@ class Workspace:
             except (ValueError, KeyError, TypeError) as error:
                 log.warning("Skipping %s, which cannot be read: %s", path, error)
         newest = (Result(folder, manifest) for _, folder, manifest in sorted(found, reverse=True))
-        return [result for result in newest if of is None or result.is_of(of)]
+        return [result for result in newest if of is None or of.made(result.manifest)]
 
     def save(
         self, table: pd.DataFrame, model: Model | None = None, add_files: AddFiles | None = None
     ) -> Result:
         """Store a result, bound to the weights of the model that made it."""
         if model is not None:
-            table.attrs.update(model.identity())
+            table.attrs.update(model.identity().manifest_fields())
         with self.draft() as draft:
             if add_files:
                 add_files(draft)
@@ -159,6 +163,10 @@ class Workspace:
         return Result(folder, manifest)
 
 
+def dtype_name(model: Model) -> str:
+    return str(model.dtype).removeprefix("torch.")
+
+
 def describe(
     kind: str, model: Model, data: str, content: object, options: Mapping[str, object]
 ) -> Manifest:
@@ -166,8 +174,9 @@ def describe(
     plain_options = json.loads(json.dumps(options, default=_plain))
     return {
         "kind": kind,
-        "model": model.name,
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "model": model.origin.name,
+        "origin": asdict(model.origin),
+        "dtype": dtype_name(model),
         "data": data,
         "data_hash": hashlib.sha256(json.dumps(content, default=_plain).encode()).hexdigest(),
         "seed": plain_options.pop("seed", None),
@@ -190,6 +199,10 @@ def finish(
         except (OSError, SafetensorError) as error:
             raise NotSaved(table, error) from error
     return table
+
+
+def is_result_folder(folder: Path) -> bool:
+    return (folder / _MANIFEST).exists() and (folder / _TABLE).exists()
 
 
 def _plain(value: Any) -> object:

@@ -6,12 +6,12 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from ...models.call import Activations, Call, Heads, Hook, KeysAndValues
+from ...models.call import Activations, Cache, Call, Heads, Hook, KeysAndValues
 from ...models.decoder import Decoder, Residual
 from ...models.sites import Site
 from .tree import Layout, Tree
 
-# What an edit writes at each site: a mean, or one value for each active node. Absent means zero.
+# What an edit writes at each site, with a row for each mean or active node. Absent means zero.
 Replacements = Mapping[Site, Activations]
 
 
@@ -22,8 +22,12 @@ def run_layout(
     sites: Collection[Site],
     n_outputs: int | None = None,
     stop: int | None = None,
+    *,
+    cache: Cache | None = None,
+    in_float32: bool = False,
 ) -> Residual:
-    call = Call(layout.positions, layout.regimes, hook, sites, layout.visible, n_outputs=n_outputs)
+    call = Call(layout.positions, layout.regimes, hook, sites, layout.visible, cache=cache)
+    call.n_outputs, call.in_float32 = n_outputs, in_float32
     embedded = model.embed(layout.ids, call)
     for node, (seed, scale) in layout.noise.items():
         noise = torch.randn(model.config.width, generator=torch.Generator().manual_seed(seed))
@@ -33,55 +37,62 @@ def run_layout(
 
 @torch.no_grad()
 def replacements_for(
-    model: Decoder, tree: Tree, sites: Collection[Site], means: Replacements
+    model: Decoder, tree: Tree, sites: Collection[Site], means: Replacements, in_float32: bool
 ) -> Replacements:
     """Each has a leading axis over the tree's active nodes."""
+    sources = tree.layout.sources[-tree.n_active :]
     if tree.donors is None:
-        return {site: mean.expand(tree.n_active, *mean.shape) for site, mean in means.items()}
+        return {site: means[site][sources] for site in sites if site in means}
     donated = {}
-    nodes = tree.layout.donor_nodes[-tree.n_active :]
 
     def keep(site: Site, tensor: Activations) -> Activations:
-        donated[site] = tensor[0, nodes]
+        donated[site] = tensor[0, sources]
         return tensor
 
-    run_layout(model, tree.donors, keep, sites, stop=1 + max(site.layer for site in sites))
+    stop = 1 + max(site.layer for site in sites)
+    run_layout(model, tree.donors, keep, sites, stop=stop, in_float32=in_float32)
     return donated
 
 
 class BaseRun:
     """Edited runs compute only the active nodes. To them, this is the cache of all the others."""
 
-    def __init__(self, model: Decoder, tree: Tree, keep: Collection[Site] = ()) -> None:
+    def __init__(
+        self, model: Decoder, tree: Tree, in_float32: bool, keep: Collection[Site] = ()
+    ) -> None:
         self.model, self.tree = model, tree
         self.n_fixed = len(tree) - tree.n_active
         self.kept: dict[Site, Activations] = {}
-        self._fixed: dict[Site, Activations] = {}
+        self._fixed: dict[int, KeysAndValues] = {}
         layers = range(model.config.n_layers)
         kept = {*keep, *(Site("resid_pre", layer) for layer in layers)}
-        cached = {Site(name, layer) for name in "kv" for layer in layers if self.n_fixed}
+        cache = self if self.n_fixed else None
 
         def hook(site: Site, tensor: Activations) -> Activations:
-            if site in kept:
-                self.kept[site] = tensor[:, -tree.n_active :].clone()
-            if site in cached:
-                self._fixed[site] = tensor[:, : self.n_fixed].clone()
+            self.kept[site] = tensor[:, -tree.n_active :].clone()
             return tensor
 
         layout, active = tree.layout, slice(self.n_fixed, None)
-        self.final = run_layout(model, layout, hook, kept | cached, tree.n_scored)
+        self.final = run_layout(
+            model, layout, hook, kept, tree.n_scored, cache=cache, in_float32=in_float32
+        )
         self.edited: Bool[Tensor, "active"] = layout.edited[active]
         self._call = Call(
             layout.positions[:, active],
             layout.regimes[:, active],
             visible=layout.visible[:, active],
             key_positions=layout.positions,
-            cache=self if self.n_fixed else None,
+            cache=cache,
             n_outputs=tree.n_scored,
+            in_float32=in_float32,
         )
 
     def extend(self, layer: int, keys: Heads, values: Heads) -> list[KeysAndValues]:
-        return [(self._fixed[Site("k", layer)], self._fixed[Site("v", layer)]), (keys, values)]
+        if layer in self._fixed:
+            return [self._fixed[layer], (keys, values)]
+        # This is the base run itself, which computes every node.
+        self._fixed[layer] = keys[:, : self.n_fixed].clone(), values[:, : self.n_fixed].clone()
+        return [(keys, values)]
 
     def rerun(
         self,

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...models.call import Activations, Hook
 from ...models.decoder import Residual
 from ...models.ffn import FFN
-from ...models.layers import Norm
+from ...models.layers import Norm, widened
 from ...models.sites import Site
 from ..components import Component
 from .base_run import BaseRun, Replacements
@@ -70,17 +70,17 @@ class EditBatch:
         }
 
         def edit(site: Site, tensor: Activations) -> Activations:
-            widened = tensor.expand(end - first, *tensor.shape[1:])
+            by_row = tensor.expand(end - first, *tensor.shape[1:])
             if site.name == "neurons" and site.layer in by_value:
-                for (rows, _, neurons), old, new in self._changes(site, widened, first, end):
+                for (rows, _, neurons), old, new in self._changes(site, by_row, first, end):
                     values = model.blocks[site.layer].ffn.values[neurons]
-                    pending[site.layer] = rows, (new - old)[..., None] * values[:, None]
+                    pending[site.layer] = rows, (widened(new) - old)[..., None] * values[:, None]
                 return tensor
-            tensor = widened.clone()
+            tensor = by_row.clone()
             if site.name == "mlp_out" and site.layer in pending:
                 tensor.index_add_(0, *pending.pop(site.layer))
             for index, _, new in self._changes(site, tensor, first, end):
-                tensor[index] = new
+                tensor[index] = new.to(tensor.dtype)
             return tensor
 
         return edit, {*self._indices, *(Site("mlp_out", layer) for layer in by_value)}

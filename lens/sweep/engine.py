@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from ...models.decoder import Decoder
 from ...models.errors import InputError
@@ -15,14 +12,10 @@ from ..showing.progress import progress
 from .base_run import BaseRun, Replacements, replacements_for
 from .edit_batch import EditBatch, Group
 from .metrics import Metric, scorer
+from .rounding import N_LEADERS, Measure, Scores, with_exact_leaders
 from .tree import Example, Tree, pack
 
 MAX_SCORES = 200_000_000  # edits times rows
-
-
-class Scores(NamedTuple):
-    base: Float[Tensor, "row"]
-    edited: Float[Tensor, "group row"]
 
 
 @dataclass(frozen=True)
@@ -38,14 +31,30 @@ class Sweep:
     def batch_size(self, tree: Tree) -> int:
         return max(1, tokens_per_batch(self.model, self.memory_gb, len(tree)) // tree.n_active)
 
-    @torch.no_grad()
-    def run(self, groups: Sequence[Group], description: str = "Sweeping") -> Scores:
-        model, n_rows = self.model, len(self.examples)
+    def run(
+        self, groups: Sequence[Group], description: str = "Sweeping", n_leaders: int = N_LEADERS
+    ) -> Scores:
+        n_rows = len(self.examples)
         if len(groups) * n_rows > MAX_SCORES:
             raise InputError(
                 f"{len(groups):,} edits on {n_rows:,} rows exceed the limit of {MAX_SCORES:,} "
                 "scores. Use fewer layers or rows, or `--top`."
             )
+
+        def measure(numbers: list[int], in_float32: bool) -> Scores:
+            title = f"{description} in float32" if in_float32 else description
+            return self._scores([groups[n] for n in numbers], title, in_float32)
+
+        return self.measured(measure, len(groups), n_leaders)
+
+    def measured(self, measure: Measure, n_groups: int, n_leaders: int = N_LEADERS) -> Scores:
+        if self.model.dtype.itemsize < 4:
+            return with_exact_leaders(measure, n_groups, n_leaders)
+        return measure(list(range(n_groups)), False)
+
+    @torch.no_grad()
+    def _scores(self, groups: Sequence[Group], description: str, in_float32: bool) -> Scores:
+        model, n_rows = self.model, len(self.examples)
         starts = [min(component.layer for component in group) for group in groups]
         order = sorted(range(len(groups)), key=starts.__getitem__)
         costs = torch.tensor([model.config.n_layers - start for start in starts] or [0])
@@ -54,7 +63,7 @@ class Sweep:
         work = int(costs.sum()) * sum(example.length for example in self.examples)
         with progress(description, work) as advance:
             for tree in pack(model, self.examples):
-                base, rows = BaseRun(model, tree), torch.tensor(tree.rows)
+                base, rows = BaseRun(model, tree, in_float32), torch.tensor(tree.rows)
                 score = scorer(model, tree, self.metric, base.final)
                 scores.base[rows] = score(base.final)[0].cpu()
                 size = sum(self.examples[row].length for row in tree.rows)
@@ -62,7 +71,7 @@ class Sweep:
                     scores.edited[:, rows] = scores.base[rows]
                     advance(int(costs.sum()) * size)
                     continue
-                replacements = replacements_for(model, tree, sites, self.means)
+                replacements = replacements_for(model, tree, sites, self.means, in_float32)
                 for batch in torch.tensor(order).split(self.batch_size(tree)):
                     numbers = batch.tolist()
                     edits = EditBatch(base, [groups[n] for n in numbers], replacements)

@@ -46,7 +46,7 @@ def _over_vocabulary(
     nodes = torch.arange(len(flat), device=flat.device) % final.shape[1]
     size = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
     parts = zip(flat.split(size), nodes.split(size), strict=True)
-    reduced = [reduce(model.unembed(part).float(), which) for part, which in parts]
+    reduced = [reduce(model.unembed(part), which) for part, which in parts]
     return torch.cat(reduced).view(final.shape[:2])
 
 
@@ -74,7 +74,7 @@ def _answer_scorer(model: Decoder, tree: Tree, as_probability: bool) -> Scorer:
     normalised = sorted({node for (_, node), weight in net.items() if weight or as_probability})
 
     def score(final: Final) -> Float[Tensor, "edit row"]:
-        logits = model.unembed(final, tokens).float()
+        logits = model.unembed(final, tokens)
         if normalised:
             totals = _over_vocabulary(model, final[:, normalised], lambda z, _: z.logsumexp(-1))
             logits = logits.index_add(
@@ -89,7 +89,7 @@ def _answer_scorer(model: Decoder, tree: Tree, as_probability: bool) -> Scorer:
 
 def _divergence_scorer(model: Decoder, tree: Tree, base: Final) -> Scorer:
     nodes, rows = read_nodes(model, tree)
-    reference = model.unembed(base[0, nodes]).float().log_softmax(dim=-1)
+    reference = model.unembed(base[0, nodes]).log_softmax(dim=-1)
 
     def divergence(logits: Tensor, which: Tensor) -> Tensor:
         expected = reference[which]

@@ -18,8 +18,9 @@ from ..components import Component, find_component
 from ..showing.progress import progress
 from .base_run import BaseRun, Replacements, replacements_for
 from .edit_batch import EditBatch
-from .engine import Scores, Sweep
+from .engine import Sweep
 from .metrics import scorer
+from .rounding import Scores
 from .tree import pack
 
 
@@ -45,19 +46,30 @@ def find_receiver(config: Config, text: str, senders: Sequence[Component]) -> Re
     return Receiver(head.layer, head.unit[0], part)
 
 
-@torch.no_grad()
 def patch_paths(sweep: Sweep, senders: Sequence[Component], receiver: Receiver | None) -> Scores:
+    def measure(numbers: list[int], in_float32: bool) -> Scores:
+        return _path_scores(sweep, [senders[n] for n in numbers], receiver, in_float32)
+
+    return sweep.measured(measure, len(senders))
+
+
+@torch.no_grad()
+def _path_scores(
+    sweep: Sweep, senders: Sequence[Component], receiver: Receiver | None, in_float32: bool
+) -> Scores:
     model, n_rows = sweep.model, len(sweep.examples)
     frozen = {Site("z", layer) for layer in range(model.config.n_layers)}
     if receiver:
         frozen |= {Site(name, receiver.layer) for name in "qkv" if name != receiver.input}
+    sent_at = {head.site for head in senders}
     scores = Scores(torch.empty(n_rows), torch.empty(len(senders), n_rows))
     with progress("Patching paths", n_rows * len(senders)) as advance:
         for tree in pack(model, sweep.examples):
-            base, rows, done = BaseRun(model, tree, frozen), torch.tensor(tree.rows), 0
+            base = BaseRun(model, tree, in_float32, frozen)
+            rows, done = torch.tensor(tree.rows), 0
             score = scorer(model, tree, sweep.metric, base.final)
             scores.base[rows] = score(base.final)[0].cpu()
-            replacements = replacements_for(model, tree, {head.site for head in senders}, {})
+            replacements = replacements_for(model, tree, sent_at, {}, in_float32)
             size = sweep.batch_size(tree)
             for _, group in groupby(senders, lambda head: head.layer):
                 heads = list(group)

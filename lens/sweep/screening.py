@@ -47,7 +47,8 @@ def strongest(
         queue = torch.minimum(by_estimate, 3 * by_change).argsort(stable=True)
     effects, end = torch.empty(0), 2 * size
     while True:
-        scores = sweep.run([[components[n]] for n in queue[len(effects) : end].tolist()])
+        shortlist = [[components[n]] for n in queue[len(effects) : end].tolist()]
+        scores = sweep.run(shortlist, n_leaders=top)
         effects = torch.cat([effects, (scores.edited - scores.base).sum(dim=1)])
         best = effects.abs().argsort(descending=True, stable=True)[:top]
         if end >= len(components) or best.max() < end - size:
@@ -99,7 +100,7 @@ def _estimate(
 
     with progress("Ranking by gradient", len(sweep.examples)) as advance:
         for tree in pack(model, sweep.examples):
-            replacements = replacements_for(model, tree, sites, sweep.means)
+            replacements = replacements_for(model, tree, sites, sweep.means, False)
             with torch.enable_grad():
                 final = run_layout(model, tree.layout, keep, sites, tree.n_scored)
                 objectives = list(_objectives(sweep, tree, final))

@@ -27,6 +27,7 @@ class Example:
     n_read: int = 1  # the prompt's trailing positions whose predictions are scored
     edited: frozenset[int] = frozenset()
     donor: list[int] | None = None  # the prompt whose activations an edit copies in
+    mean_rows: Sequence[int] = ()  # each position's row in the tables of means; past them, row 0
     noise: Mapping[int, int] = field(default_factory=dict)  # position to seed
     noise_scale: float = 0.0
 
@@ -42,7 +43,7 @@ class _Node(NamedTuple):
     position: int
     regime: int
     edited: bool = False
-    donor: int = 0
+    source: int = 0  # of what an edit writes: the donor's node, or the row of means
     noise: tuple[int, float] | None = None
 
 
@@ -67,7 +68,7 @@ class Layout:
         ordered = [nodes[number] for number in order]
         columns = torch.tensor([node[1:6] for node in ordered], device=model.device).T
         self.ids, self.positions, self.regimes = columns[:3, None]
-        self.edited, self.donor_nodes = columns[3].bool(), columns[4]
+        self.edited, self.sources = columns[3].bool(), columns[4]
         self.noise = {number: node.noise for number, node in enumerate(ordered) if node.noise}
 
 
@@ -99,7 +100,7 @@ class Tree:
     def _walk(self, model: Decoder, example: Example, continuation: list[int]) -> list[int]:
         ids = example.prompt + continuation
         regime = model.config.rotary.regime(len(ids))
-        donors, n_alike = [0] * len(ids), 0
+        sources, n_alike = [*example.mean_rows, *[0] * len(ids)], 0
         if example.donor is not None:
             donor_ids = example.donor + continuation
             donor_regime, path = model.config.rotary.regime(len(donor_ids)), [-1]
@@ -109,7 +110,7 @@ class Tree:
             # Prompts are aligned at their ends. A shorter donor repeats its first token of text.
             shift = len(donor_ids) - len(ids)
             lowest = min(1, len(donor_ids) - 1) if shift else 0
-            donors = [path[1 + max(position + shift, lowest)] for position in range(len(ids))]
+            sources = [path[1 + max(position + shift, lowest)] for position in range(len(ids))]
             if not shift:
                 # Before the two prompts part, an edit would copy in what is there already.
                 pairs = enumerate(zip(ids, donor_ids, strict=True))
@@ -120,8 +121,8 @@ class Tree:
             edited = position >= n_alike and position in example.edited
             seed = example.noise.get(position)
             noise = None if seed is None else (seed, example.noise_scale)
-            donor = donors[position] if edited else 0
-            node = _Node(path[-1], token, position, regime, edited, donor, noise)
+            source = sources[position] if edited else 0
+            node = _Node(path[-1], token, position, regime, edited, source, noise)
             path.append(self._nodes.setdefault(node, len(self._nodes)))
         return path[1:]
 

@@ -1,4 +1,4 @@
-"""Cutting the tokens of an answer out of the jointly encoded prompt and answer."""
+"""An answer's spelling and tokens, cut out of the jointly encoded prompt and answer."""
 
 import re
 import unicodedata
@@ -6,25 +6,31 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from ...models.tokenizer import Tokenizer
+from ..inputs.spacing import is_unspaced, spaced
 
-_UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI")
+_PLAIN_WORD_END = re.compile(r"(?:^|\s)[\"“‘(]?[^\W\d_]+(?:['’-][^\W\d_]+)*$")
 
 
-def spaced(prompt: str, answer: str) -> str:
-    """The answer with the leading space that people and spreadsheets drop."""
-    if not prompt or not answer or prompt[-1].isspace() or answer[0].isspace():
-        return answer
-    before, first = prompt[-1], answer[0]
-    # What opens a bracket, a quotation, a number or a name stands apart from the word before it.
-    begins = re.match(r"&|[@#]\w", answer) or (re.match(r"[-.]\d", answer) and not before.isdigit())
-    begins_quotation = first == '"' and prompt.count('"') % 2 == 0 and not before.isdigit()
-    is_mark = unicodedata.category(first) in ("Pc", "Pd", "Pe", "Pf", "Po")
-    closes = is_mark and not (begins or begins_quotation)
-    opens = unicodedata.category(before) in ("Ps", "Pi") or re.search(r"(\w-|\s[\"'$])$", prompt)
-    unspaced = unicodedata.name(first, "").startswith(_UNSPACED_SCRIPTS)
-    if closes or opens or unspaced or (before.isdigit() and first.isdigit()):
-        return answer
-    return " " + answer
+def spellings(prompt: str, answer: str) -> tuple[str, str]:
+    """The answer as prose would space it, and the other way if the text may be meant so.
+
+    After a plain word the first is safe. In code, among digits or between scripts it is a guess.
+    """
+    answer = answer.rstrip(" \t\xa0") or answer  # padding in a cell would be scored as a token
+    if prompt.endswith(" ") and answer.strip(" "):
+        answer = answer.removeprefix(" ")
+    usual = spaced(prompt, answer)
+    if prompt[-1].isspace() or answer[0].isspace() or _is_safe(prompt, answer[0]):
+        return usual, usual
+    return usual, " " + answer if usual == answer else answer
+
+
+def _is_safe(prompt: str, first: str) -> bool:
+    if is_unspaced(prompt[-1]) or is_unspaced(first):
+        return is_unspaced(prompt[-1]) and is_unspaced(first)
+    if unicodedata.name(first, "").startswith("HANGUL"):  # its particles join the word before
+        return False
+    return bool(_PLAIN_WORD_END.search(prompt[-100:])) and (first.isalnum() or first in ".,")
 
 
 def occurrences(part: str, text: str) -> list[tuple[int, int]]:
@@ -37,13 +43,17 @@ def occurrences(part: str, text: str) -> list[tuple[int, int]]:
 
 
 def split_answers(
-    tokenizer: Tokenizer, prompt: str, answers: Sequence[str], bos: bool | None
+    tokenizer: Tokenizer, prompt: str, answers: Sequence[str | int], bos: bool | None
 ) -> tuple[list[int], list[list[int]]]:
     """The tokens that all the answers follow, and each answer's own.
 
-    Where an answer merges with the end of the prompt, the cut comes before the merged token.
+    Where an answer merges with the end of the prompt, the cut comes before the merged token. An
+    answer that is a number is a token's id.
     """
-    alone, *joined = tokenizer.encode([prompt, *(prompt + answer for answer in answers)], bos)
+    texts = [prompt + answer if isinstance(answer, str) else prompt for answer in answers]
+    alone, *joined = tokenizer.encode([prompt, *texts], bos)
+    for ids, answer in zip(joined, answers, strict=True):
+        ids += [answer] if isinstance(answer, int) else []
     columns = zip(alone, *(ids[:-1] for ids in joined), strict=False)
     shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
     return shared, [ids[len(shared) :] for ids in joined]

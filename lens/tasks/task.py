@@ -15,14 +15,16 @@ import torch
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_pairing, check_range, excerpt
 from ..inputs.corpus import CorpusReader
+from ..inputs.formats.header import MissingColumn
 from ..inputs.prompts import check_fits
 from ..inputs.public import PUBLIC_TASKS
 from ..inputs.sources import is_on_hub
-from ..inputs.tables import MissingColumn, Row, Table, read_rows, source_name
+from ..inputs.tables import Row, Table, is_path, read_rows, source_name
 from ..positions import NAMED_POSITIONS, Positions, check_positions, select_positions
 from ..sweep.tree import Branch, Example
-from .answers import occurrences, spaced, split_answers
+from .answers import occurrences, split_answers
 from .generators import GENERATORS
+from .readings import Answers, read_answers
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class Task:
     def prompts(self, model: Decoder) -> list[str]:
         """The ends of the first rows' prompts, to show beside their effects."""
         tokenizer, shown = model.tokenizer, self.examples[:_PROMPTS_KEPT]
-        ids = [e.prompt[e.prompt[0] == tokenizer.bos_id :] for e in shown]
+        ids = [e.prompt[e.prompt[:1] == tokenizer.prefix() :] for e in shown]
         return [tokenizer.vocabulary.text(each)[-200:] for each in ids]
 
     def check_corrupted(self) -> None:
@@ -72,7 +74,7 @@ def span_column(positions: Positions) -> str | None:
     """The task's column that `positions` names, if it names one."""
     if not isinstance(positions, str) or positions in NAMED_POSITIONS:
         return None
-    return None if re.fullmatch(r"[-\d,\s]*", positions) else positions
+    return None if re.fullmatch(r"[-\d,:\s]*", positions) else positions
 
 
 def read_task(
@@ -101,7 +103,7 @@ def read_task(
         table.attrs["name"] = name
         read = _read_table(table, columns, span, rows or PUBLIC_ROWS)
         n_rows = len(read)
-    elif isinstance(task, pd.DataFrame) or is_on_hub(task) or Path(task).expanduser().exists():
+    elif not is_path(task) or is_on_hub(task) or Path(task).expanduser().exists():
         read = _read_table(task, columns, span, rows)
         n_rows = len(read)
     else:
@@ -116,7 +118,12 @@ def read_task(
             len(ending),
             ending[0],
         )
-    examples = [_encode(model, row, exact_answers, bos) for row in read]
+    if "answer" in read[0].cells:
+        names = {"answer": columns.answer, "foil": columns.foil or "foil"}
+        answers = read_answers(model, read, names, exact_answers, bos)
+        examples = [_encode(model, *pair, bos) for pair in zip(read, answers, strict=True)]
+    else:
+        examples = [_encode_years(model, row, bos) for row in read]
     if span:
         spans = [_span_positions(model, row, span, bos) for row in read]
         examples = [replace(e, edited=s) for e, s in zip(examples, spans, strict=True)]
@@ -125,11 +132,9 @@ def read_task(
     metric, metric_name = "log_probability", "log-probability"
     if "answer" not in read[0].cells:
         metric, metric_name = "probability", "probability difference"
-    else:
-        _show_tokens(model, examples[0])
-        if len(examples[0].branches) > 1:
-            single = all(len(ids) == 1 for example in examples for ids, _ in example.branches)
-            metric_name = "logit difference" if single else "log-probability difference"
+    elif len(examples[0].branches) > 1:
+        single = all(len(ids) == 1 for example in examples for ids, _ in example.branches)
+        metric_name = "logit difference" if single else "log-probability difference"
     places = [row.place for row in read[:n_rows]]
     return Task(name, examples[:n_rows], places, metric, metric_name, examples[n_rows:])
 
@@ -208,7 +213,7 @@ def _read_table(table: Table, columns: Columns, span: str | None, rows: int | No
         found = _at_most(read_rows(table, list(named.values()), optional), rows, source_name(table))
     except MissingColumn as error:
         raise InputError(f"{error} Name them with `--prompt`, `--answer` and `--foil`.") from error
-    read = [Row(at, {role: cells[name] for role, name in names.items()}) for at, cells in found]
+    read = [Row(at, {role: cells[name] for role, name in names.items()}) for at, cells, _ in found]
     # A foil in only some rows would mix two metrics in one mean.
     for role in ("prompt", "answer", "foil"):
         empty = [row.place for row in read if not row.cells[role]]
@@ -217,25 +222,22 @@ def _read_table(table: Table, columns: Columns, span: str | None, rows: int | No
     return read
 
 
-def _encode(model: Decoder, row: Row, exact_answers: bool, bos: bool | None) -> Example:
-    tokenizer, cells = model.tokenizer, row.cells
-    prompt, corrupted = cells["prompt"], cells["corrupted"]
-    if "answer" not in cells:
-        # Years are cut off after a bracket, since some would merge with their century.
-        _, years = split_answers(tokenizer, "(", [f"{year:02}" for year in range(100)], bos)
-        threshold = int(cells["threshold"])
-        branches = [Branch(ids, 1.0 if n > threshold else -1.0) for n, ids in enumerate(years)]
-        ids, donor = tokenizer.encode([prompt, corrupted], bos)
-        for sequence in (ids, donor):
-            check_fits(model, sequence + max(years, key=len)[:-1], f"The prompt of {row.place},")
-        return Example(ids, branches, donor=donor)
-    answers = [cells[role] for role in ("answer", "foil") if cells[role]]
-    if not exact_answers:  # a space that pads a cell would be scored as a token
-        answers = [answer.rstrip(" \t\xa0") or answer for answer in answers]
+def _encode_years(model: Decoder, row: Row, bos: bool | None) -> Example:
+    """Years are cut off after a bracket, since some would merge with their century."""
+    _, years = split_answers(model.tokenizer, "(", [f"{year:02}" for year in range(100)], bos)
+    threshold = int(row.cells["threshold"])
+    branches = [Branch(ids, 1.0 if n > threshold else -1.0) for n, ids in enumerate(years)]
+    ids, donor = model.tokenizer.encode([row.cells["prompt"], row.cells["corrupted"]], bos)
+    for sequence in (ids, donor):
+        check_fits(model, sequence + max(years, key=len)[:-1], f"The prompt of {row.place},")
+    return Example(ids, branches, donor=donor)
+
+
+def _encode(model: Decoder, row: Row, answers: Answers, bos: bool | None) -> Example:
+    prompt, corrupted = row.cells["prompt"], row.cells["corrupted"]
 
     def split(text: str) -> tuple[list[int], list[list[int]]]:
-        written = answers if exact_answers else [spaced(text, answer) for answer in answers]
-        ids, continuations = split_answers(tokenizer, text, written, bos)
+        ids, continuations = split_answers(model.tokenizer, text, answers, bos)
         if not ids:
             raise InputError(f"{row.place}, has no token before its answer.")
         for continuation in continuations:
@@ -274,7 +276,9 @@ def _span_positions(model: Decoder, row: Row, column: str, bos: bool | None) -> 
     )
 
 
-def _show_tokens(model: Decoder, example: Example) -> None:
-    labels = model.tokenizer.vocabulary.labels
+def show_tokens(model: Decoder, task: Task) -> None:
+    labels, example = model.tokenizer.vocabulary.labels, task.examples[0]
+    if len(example.branches) > 2:
+        return
     scored = " against ".join(str(labels(branch.ids)) for branch in example.branches)
     log.info("The first row scores %s after …%s", scored, labels(example.prompt)[-3:])

@@ -1,64 +1,96 @@
 """Finding a checkpoint's files, in a folder, in the Hugging Face cache or on the hub."""
 
+import hashlib
 import json
 import logging
 import os
 from pathlib import Path
 from typing import Any
 
-from ..config import UNTRAINED
 from ..errors import InputError
+from ..origin import Origin
+from . import hub
 
 log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
-_SMALL_FILES = [
+_ADAPTER = "adapter_config.json"
+# All that is read of a checkpoint, besides its weights.
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
     f"{_WEIGHTS}.index.json",
+    _ADAPTER,
 ]
 
 
 def model_name(source: str | os.PathLike[str], revision: str | None = None) -> str:
     """The name that results are filed under."""
-    folder = Path(source).expanduser()
-    if os.fspath(source) and folder.is_dir():
-        return str(folder.resolve())
-    return f"{source}@{revision}" if revision else os.fspath(source)
+    origin = Origin.named(os.fspath(source))
+    return f"{origin.name}@{revision}" if revision and not _is_folder(origin) else origin.name
 
 
-def split_model_name(name: str) -> tuple[str, str | None, int | None]:
-    """A result's model as its source, its revision, and the seed of its weights if random."""
-    source, is_untrained, rest = name.partition(UNTRAINED)
-    seed = int(rest.partition(")")[0]) if is_untrained else None
-    if Path(source).is_absolute() or "@" not in source:
-        return source, None, seed
-    repository, _, revision = source.partition("@")
-    return repository, revision, seed
+def held_folder(origin: Origin) -> Path | None:
+    """Where the source's files lie on this machine, if its weights are among them."""
+    if _is_folder(origin):
+        folder: Path | None = Path(origin.source)
+    else:
+        folder = hub.cached_folder(origin.source, origin.revision)
+    return folder if folder and any(folder.glob("*.safetensors")) else None
 
 
-def weights_stamp(folder: Path) -> list[int]:
-    """Changes whenever the folder's weight files do, and takes no time to read."""
-    return [path.stat().st_ctime_ns for path in sorted(folder.glob("*.safetensors"))]
+def files_stamp(folder: Path | None) -> str:
+    """Changes whenever the weights' or the settings' files do, but not when their folder moves."""
+    if folder is None:
+        return ""
+    paths = [*sorted(folder.glob("*.safetensors")), *folder.glob("config.json")]
+    statuses = [path.stat() for path in paths]
+    marks = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
+    return hashlib.sha256(json.dumps(marks).encode()).hexdigest()
+
+
+def _is_folder(origin: Origin) -> bool:
+    return Path(origin.source).is_absolute()
 
 
 class CheckpointFiles:
     """Files of a hub model come from the cache without any request, once they are there."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.source, self.revision = os.fspath(source), revision
-        self.name = model_name(source, revision)
-        self.is_local = Path(self.name).is_absolute()
+        path = Path(source).expanduser()
+        self.is_local = path.is_absolute() or bool(os.fspath(source) and path.is_dir())
         if self.is_local and revision:
             raise InputError(f"A revision applies to hub models, but {source} is a folder.")
-        self.folder = Path(self.name) if self.is_local else self._hub_folder()
+        self.source = str(path.resolve()) if self.is_local else os.fspath(source)
+        self.revision, self.name = revision, Origin(self.source, revision).name
+        if self.is_local:
+            self.folder = Path(self.source)
+        else:
+            self._find_in_hub()
+        if (self.folder / _ADAPTER).exists() or any(self.folder.glob("adapter_model.*")):
+            raise InputError(
+                f"{self.name} holds a PEFT adapter, which layerscope does not apply. Merge it "
+                "first, with `merge_and_unload().save_pretrained(NEW_FOLDER)`."
+            )
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{source} is not a model folder: it has no config.json.")
+
+    def origin(self) -> Origin:
+        return Origin(self.source, self.revision, files_stamp=files_stamp(self.folder))
+
+    def chat_template(self) -> str:
+        """The source of all of the checkpoint's templates. It is empty if there are none."""
+        path = self.folder / "chat_template.jinja"
+        if path.exists():
+            return path.read_text(encoding="utf-8", errors="replace")
+        return str(self.read_json("tokenizer_config.json").get("chat_template") or "")
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An absent file reads as empty."""
@@ -79,7 +111,7 @@ class CheckpointFiles:
         names = self._weight_names()
         if self._missing(names) and not self.is_local:
             log.info("Downloading the weights of %s", self.name)
-            self._download(names, revision=self.folder.name)
+            hub.download(self.source, self.folder.name, names)
         if missing := self._missing(names):
             raise InputError(
                 f"{self.name} has no {missing[0]}. Only safetensors weights are read, since "
@@ -97,37 +129,24 @@ class CheckpointFiles:
     def _missing(self, names: list[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).is_file()]
 
-    def _hub_folder(self) -> Path:
-        from huggingface_hub import try_to_load_from_cache
-        from huggingface_hub.errors import HFValidationError
+    def _find_in_hub(self) -> None:
+        """Another library may have cached only a part of the repository."""
+        cached = hub.cached_folder(self.source, self.revision)
+        if cached is None:
+            self.folder = hub.download(self.source, self.revision, SMALL_FILES)
+            return
+        self.folder = cached
+        if unknown := hub.never_asked_for(cached, SMALL_FILES):
+            try:
+                hub.download(self.source, cached.name, SMALL_FILES)
+            except InputError as error:
+                if needed := self._indispensable(unknown):
+                    raise InputError(f"The cache lacks {needed}. {error}") from error
 
-        try:
-            config = try_to_load_from_cache(self.source, "config.json", revision=self.revision)
-        except HFValidationError as error:
-            raise InputError(f"{self.source!r} is neither a folder nor a hub model id.") from error
-        if isinstance(config, str):
-            self.folder = Path(config).parent
-            # Another library may have cached only a part of the repository.
-            has_tokenizer = len(self._missing(["tokenizer.json", "merges.txt"])) < 2
-            if has_tokenizer and self.has_weights():
-                return self.folder
-        return self._download(_SMALL_FILES, self.revision)
-
-    def _download(self, names: list[str], revision: str | None) -> Path:
-        from huggingface_hub import errors, snapshot_download
-
-        try:
-            return Path(snapshot_download(self.source, revision=revision, allow_patterns=names))
-        except errors.GatedRepoError as error:
-            raise InputError(
-                f"{self.source} is gated. Accept its terms on huggingface.co, then log in with "
-                "`hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise InputError(f"{self.source} has no revision {revision!r}.") from error
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            raise InputError(
-                f"Model {self.name!r} was not found: it is not a folder, it is not in the cache, "
-                "and the Hugging Face hub did not serve it. Check the name, the connection and, "
-                "for a private model, your token."
-            ) from error
+    def _indispensable(self, unknown: list[str]) -> str | None:
+        """Of files that the repository may have, one without which the tokens could be wrong."""
+        if "tokenizer.json" in unknown and self._missing(["merges.txt"]):
+            return "tokenizer.json"
+        if "generation_config.json" in unknown and self.chat_template():
+            return "generation_config.json"  # it names the tokens that end a turn
+        return None

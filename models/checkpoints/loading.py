@@ -3,50 +3,133 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-import tokenizers
 import torch
+from torch import nn
 
 from ..config import DEFAULT_MODEL
 from ..decoder import Decoder
-from ..errors import InputError, check_choice
+from ..errors import InputError, check_choice, check_pairing
+from ..origin import Identity, Origin
 from ..tokenizer import Tokenizer
-from .families import Family, read_family
-from .files import CheckpointFiles, weights_stamp
+from .families import read_family
+from .files import CheckpointFiles
+from .tokenizer_files import read_tokenizer
 from .weights import StoredWeights
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+AnyModel = nn.Module | str | os.PathLike[str]  # ours, one of `transformers`, a hub id or a folder
 
 
-@torch.inference_mode(False)  # or torch would not count changes to the weights
+@torch.inference_mode(False)
 def load(
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    model: AnyModel = DEFAULT_MODEL,
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype = "float32",
     revision: str | None = None,
+    tokenizer: Any = None,
 ) -> Decoder:
     """Load a checkpoint with its weights as they are, by default onto the best device present.
 
-    `device="meta"` gives the architecture and the tokenizer alone, and downloads no weights.
+    `device="meta"` gives the architecture and the tokenizer alone, and downloads no weights. A
+    `transformers` model is copied, with its `tokenizer` or else that of its source.
     """
     dtype_name = str(dtype).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     device = torch.device("meta") if str(device) == "meta" else pick_device(device)
+    is_in_memory = isinstance(model, nn.Module)
+    check_pairing("`tokenizer`", tokenizer is not None, "a `transformers` model", is_in_memory)
+    check_pairing("A revision", revision, "a hub id", not is_in_memory)
+    if isinstance(model, nn.Module):
+        return _copy_of(model, tokenizer, device, DTYPES[dtype_name])
     files = CheckpointFiles(model, revision)
+    return _read(files, read_tokenizer(files), device, DTYPES[dtype_name])
+
+
+def as_decoder(model: object, needs_weights: bool = True) -> Decoder:
+    """Whatever a user gave as a model. One in memory keeps its device and its dtype."""
+    if isinstance(model, Decoder):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return load(model, device=None if needs_weights else "meta")
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            "The model comes first: the result of `ls.load`, a hub id, a folder or a "
+            f"`transformers` model, and not a {type(model).__name__}."
+        )
+    weight = next(model.parameters(), torch.empty(0))
+    dtype = weight.dtype if weight.dtype in DTYPES.values() else torch.float32
+    return load(model, device=weight.device, dtype=dtype)
+
+
+def stored_identity(folder: Path, origin: Origin) -> Identity:
+    """What the checkpoint's model would have, found without holding its weights."""
+    files = CheckpointFiles(folder)
+
+    @cache
+    def hashes(dtype: str) -> tuple[str, str]:
+        with ExitStack() as stack:
+            decoder, weights = _opened(files, None, stack)
+            return weights.fingerprint(decoder, DTYPES[dtype]), decoder.config.digest()
+
+    return Identity(origin, *hashes("float32"), lambda dtype: hashes(dtype)[0])
+
+
+def _opened(
+    files: CheckpointFiles, tokenizer: Tokenizer | None, stack: ExitStack
+) -> tuple[Decoder, StoredWeights]:
+    """A decoder with no weights yet, and those that are stored for it."""
     family, config = read_family(files.read_json("config.json"))
-    tokenizer = read_tokenizer(files, family)
+    weights = StoredWeights(files.name, files.weights(), family, stack)
+    config = replace(config, tied=weights.settle_tying(config.tied))
+    with torch.device("meta"):
+        return Decoder(config, tokenizer, seed=None), weights
+
+
+def _read(
+    files: CheckpointFiles,
+    tokenizer: Tokenizer | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    origin: Origin | None = None,
+) -> Decoder:
     with ExitStack() as stack:
-        if device.type != "meta" or files.has_weights():
-            weights = StoredWeights(files.weights(), family, stack)
-            config = replace(config, tied=weights.settle_tying(config.tied))
-        with torch.device("meta"):
-            decoder = Decoder(config, tokenizer, seed=None).to(DTYPES[dtype_name])
-        stamp = weights_stamp(files.folder)
-        if device.type != "meta":
-            weights.fill(decoder, files.name, device, DTYPES[dtype_name])
-    decoder.set_origin(files.name, stamp)
+        if device.type == "meta" and not files.has_weights():
+            with device:
+                config = read_family(files.read_json("config.json"))[1]
+                decoder = Decoder(config, tokenizer, seed=None)
+        else:
+            decoder, weights = _opened(files, tokenizer, stack)
+        origin = origin or files.origin()  # before the reading, in case the files change meanwhile
+        decoder.to(dtype)
+        unrounded = None if device.type == "meta" else weights.fill(decoder, device, dtype)
+    decoder.set_origin(origin, unrounded)
     return decoder.eval()
+
+
+def _copy_of(model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Decoder:
+    """Through files, since `transformers` alone knows how its layout in memory maps to them."""
+    if not hasattr(model, "save_pretrained"):
+        raise InputError(f"A {type(model).__name__} is not a `transformers` model.")
+    if getattr(model, "peft_config", None):
+        raise InputError(
+            "This model has a PEFT adapter, which layerscope does not apply. Pass the result of "
+            "its `merge_and_unload()`."
+        )
+    source = model.config.name_or_path
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        files = CheckpointFiles(folder)
+        text_files = CheckpointFiles(source) if tokenizer is None and source else files
+        origin = Origin(source or type(model).__name__, state="in memory")
+        return _read(files, read_tokenizer(text_files), device, dtype, origin)
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -61,41 +144,3 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     if name not in present:
         raise InputError(f"Device {name!r} is not available. Present: {', '.join(present)}.")
     return torch.device(name)
-
-
-def read_tokenizer(files: CheckpointFiles, family: Family) -> Tokenizer | None:
-    whole, vocab, merges = (
-        files.folder / n for n in ("tokenizer.json", "vocab.json", "merges.txt")
-    )
-    try:
-        if whole.exists():
-            backend = tokenizers.Tokenizer.from_file(str(whole))
-        elif family.name == "GPT-2" and vocab.exists() and merges.exists():
-            backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
-            backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-            backend.decoder = tokenizers.decoders.ByteLevel()
-            backend.add_special_tokens(["<|endoftext|>"])
-            for token, _ in sorted(
-                files.read_json("added_tokens.json").items(), key=lambda t: t[1]
-            ):
-                backend.add_tokens([token])
-        else:
-            return None
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise InputError(f"The tokenizer of {files.name} cannot be read: {error}") from error
-
-    def special_ids(role: str) -> list[int]:
-        """The tokenizer's own word comes first: configs often keep their family's default id."""
-        token = files.read_json("tokenizer_config.json").get(role)
-        token = token.get("content") if isinstance(token, dict) else token
-        ids = [backend.token_to_id(token)] if token else []
-        for name in ("generation_config.json", "config.json"):
-            stated = files.read_json(name).get(f"{role}_id")
-            ids += stated if isinstance(stated, list) else [stated]
-        if family.adds_bos:
-            ids.append(backend.token_to_id("<|endoftext|>"))
-        reserved = backend.get_added_tokens_decoder()
-        return list(dict.fromkeys(each for each in ids if each in reserved))
-
-    bos_id = next(iter(special_ids("bos_token")), None)
-    return Tokenizer(backend, bos_id, special_ids("eos_token"), family.adds_bos)

@@ -17,7 +17,7 @@ _KEYS = {
     "longrope": _SCALED_KEYS | {"short_factor", "long_factor", "attention_factor"},
     "yarn": _SCALED_KEYS
     | {"beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"}
-    | {"finetuned"},  # some checkpoints carry it, and it changes nothing
+    | {"finetuned", "attn_factor"},  # some checkpoints carry these, and `transformers` ignores them
 }
 
 

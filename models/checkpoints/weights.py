@@ -1,7 +1,7 @@
 """Copying stored tensors into a decoder's parameters, one at a time, by a table of names."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,13 +9,19 @@ from pathlib import Path
 import torch
 from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..decoder import Decoder
 from ..errors import InputError
+from ..watching import Weight, joined_digests, weight_digest
 from .families import Family
 
-_FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+_FLOAT_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+}
 # Masks and rotary frequencies that older versions of `transformers` saved beside the weights.
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|rotary_emb\.inv_freq$")
 UNEMBEDDING = "lm_head.weight"
@@ -24,8 +30,11 @@ UNEMBEDDING = "lm_head.weight"
 class StoredWeights:
     """The tensors of one checkpoint, by their names without the family's prefix."""
 
-    def __init__(self, paths: Sequence[Path], family: Family, stack: ExitStack) -> None:
-        self.family = family
+    def __init__(
+        self, checkpoint: str, paths: Sequence[Path], family: Family, stack: ExitStack
+    ) -> None:
+        self.checkpoint, self.family = checkpoint, family
+        self.dtypes: set[torch.dtype] = set()
         self.stored: dict[str, tuple[safe_open, str]] = {}
         for path in paths:
             try:
@@ -38,6 +47,7 @@ class StoredWeights:
                     continue
                 if (kind := file.get_slice(key).get_dtype()) not in _FLOAT_TYPES:
                     raise InputError(f"{key} is stored as {kind}: quantised weights are refused.")
+                self.dtypes.add(_FLOAT_TYPES[kind])
                 name = re.sub(f"^({family.prefix})", "", key)
                 self.stored[UNEMBEDDING if name == "embed_out.weight" else name] = file, key
 
@@ -52,8 +62,28 @@ class StoredWeights:
         del self.stored[UNEMBEDDING]
         return True
 
-    def fill(self, model: Decoder, origin: str, device: torch.device, dtype: torch.dtype) -> None:
-        """Give weights to a model that was built on the meta device."""
+    def fill(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Give weights to a model that was built on the meta device.
+
+        If `dtype` rounds them, this is the last chance to hash them, and gives their fingerprint.
+        """
+        is_rounded = dtype != torch.float32 and self.dtypes != {dtype}
+
+        def place(name: str, stored: Float[Tensor, "..."]) -> bytes:
+            owner, _, attribute = name.rpartition(".")
+            weight = Weight(stored.to(device, dtype).contiguous())
+            setattr(model.get_submodule(owner), attribute, weight)
+            return weight_digest(stored) if is_rounded else b""
+
+        digests = self._read_each(model, place)
+        return joined_digests(digests) if is_rounded else None
+
+    def fingerprint(self, model: Decoder, dtype: torch.dtype = torch.float32) -> str:
+        """That of the model, were it filled. No more than two weights are held at a time."""
+        return joined_digests(self._read_each(model, lambda _, each: weight_digest(each, dtype)))
+
+    def _read_each(self, model: Decoder, use: Callable[[str, Tensor], bytes]) -> list[bytes]:
+        """Pass each parameter's name and stored values to `use`, and list what it gives."""
         sources = {name: list(self._sources(name)) for name, _ in model.named_parameters()}
         needed = {source for parts in sources.values() for source in parts}
         for problem, names in (
@@ -62,18 +92,18 @@ class StoredWeights:
         ):
             if names:
                 more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-                raise InputError(f"{origin} {problem} {min(names)}{more}.")
+                raise InputError(f"{self.checkpoint} {problem} {min(names)}{more}.")
 
-        def place(name: str, empty: Float[Tensor, "..."]) -> None:
-            weight = self._assemble(name, sources[name], empty, model.config.n_heads)
-            weight = weight.to(device, dtype).contiguous()
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
+        empty = dict(model.named_parameters())
+
+        def read(name: str) -> bytes:
+            return use(name, self._assemble(name, sources[name], empty[name], model.config.n_heads))
 
         # Largest first: its stored copy then shares memory with the fewest other weights.
-        ordered = sorted(model.named_parameters(), key=lambda item: -item[1].numel())
+        ordered = sorted(empty, key=lambda name: -empty[name].numel())
         with ThreadPoolExecutor(2) as pool:  # one reads while the other converts
-            list(pool.map(place, *zip(*ordered, strict=True)))
+            results = dict(zip(ordered, pool.map(read, ordered), strict=True))
+        return [results[name] for name in empty]
 
     def _sources(self, parameter: str) -> Iterator[str]:
         if not self.family.names or parameter == "untied_unembedding":

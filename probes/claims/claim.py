@@ -15,9 +15,10 @@ from ...lens.defaults import TASK_TOKENS, TEST_TOKENS
 from ...lens.inputs.corpus import Corpus, CorpusReader
 from ...lens.inputs.public import fetch
 from ...lens.results.intervals import Estimate, mean_of
-from ...lens.results.workspace import Location, Workspace
+from ...lens.results.workspace import Location, Workspace, dtype_name
 from ...lens.showing import charts
 from ...models.decoder import Decoder
+from ...models.origin import Identity
 from ..data.labelled import SAMPLES
 from ..memory.study import memory
 from ..report import Figure
@@ -77,7 +78,7 @@ class Study:
         return self.data == "public"
 
     @cached_property
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> Identity:
         return self.model.identity()
 
     @cached_property
@@ -139,7 +140,8 @@ class Study:
         return roles(self.model, self.data, tasks=tasks, seed=self.seed, workspace=self.workspace)
 
     def _stored(self, kind: str, **wanted: object) -> pd.DataFrame | None:
-        for result in Workspace(self.workspace).results(kind, self.identity, seed=self.seed):
+        store, dtype = Workspace(self.workspace), dtype_name(self.model)
+        for result in store.results(kind, self.identity, seed=self.seed, dtype=dtype):
             options = result.manifest["options"] | {"data": result.manifest["data"]}
             if self.reuse and all(options.get(name) == value for name, value in wanted.items()):
                 return result.table()

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from ...lens.results.intervals import mean_of
 from ...lens.showing.progress import progress
 from ...models.config import Config
-from ...models.errors import InputError
+from ...models.errors import NotFinite
 from ...models.training import Schedule, Trainer, evaluate
 from ..report import Figure
 from ..training.lessons import ORDER_LENGTH, SYNTHETIC, Lessons
@@ -53,7 +53,7 @@ def _accuracies(course: Course, config: Config, first_seed: int) -> Accuracies:
                 for _ in range(course.steps):
                     trainer.step(lessons.train)
                 found.append(evaluate(trainer.model, lessons.validation)[1])
-            except InputError:  # it diverged to infinity
+            except NotFinite:  # it diverged
                 found.append(0.0)
             advance(1)
     return np.array(found)

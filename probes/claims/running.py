@@ -14,6 +14,9 @@ import pandas as pd
 
 from ...lens.components import parse_numbers
 from ...lens.defaults import DEFAULT_WORKSPACE
+from ...lens.entry import experiment
+from ...lens.results.protecting import check_not_output
+from ...lens.results.reproducing import FROM_PYTHON
 from ...lens.results.workspace import Location, Workspace, describe, finish
 from ...models.decoder import Decoder
 from ...models.errors import InputError, check_choice, check_range
@@ -33,12 +36,13 @@ TEXTBOOK = [
 ]
 
 
+@experiment
 def claims(
     model: Decoder,
     data: str = "samples",
     *,
-    only: str | Iterable[int] | None = None,
-    add: Iterable[Claim | Location] = (),
+    only: str | int | Iterable[int] | None = None,
+    add: Claim | Location | Iterable[Claim | Location] = (),
     again: bool = False,
     seed: int = 0,
     workspace: Location = DEFAULT_WORKSPACE,
@@ -49,11 +53,12 @@ def claims(
     claims are reused unless `again`.
     """
     check_choice("data", data, ("samples", "public"))
-    add = list(add)
+    add = [add] if isinstance(add, Claim | str | os.PathLike) else list(add)
     known = TEXTBOOK + [each for given in add for each in _own_claims(given)]
     if isinstance(only, str):
         only = parse_numbers(only, "claims, such as 1-10 or 3,8")
-    numbers = sorted({*(only or range(1, len(known) + 1))})
+    chosen = [only] if isinstance(only, int) else list(() if only is None else only)
+    numbers = sorted({*map(int, chosen or range(1, len(known) + 1))})
     for number in numbers:
         check_range("A claim's number", number, 1, len(known))
     Workspace(workspace).check_writable()
@@ -65,6 +70,8 @@ def claims(
     table = pd.DataFrame(rows)
     files = [os.fspath(each) for each in add if not isinstance(each, Claim)]
     manifest = describe("claims", model, data, rows, {"only": numbers, "add": files, "seed": seed})
+    if len(files) < len(add):
+        manifest[FROM_PYTHON] = "a claim"
     finish(table, manifest, model, workspace, partial(write_claims, table, figures))
     log.info("The report is %s", Path(table.attrs["folder"], report.REPORT_FILE))
     return table
@@ -73,6 +80,7 @@ def claims(
 def _own_claims(given: Claim | Location) -> list[Claim]:
     if isinstance(given, Claim):
         return [given]
+    check_not_output(given)
     found = [each for each in runpy.run_path(os.fspath(given)).values() if isinstance(each, Claim)]
     if not (found := [each for each in found if each not in TEXTBOOK]):
         raise InputError(f"{given} defines no claim. Mark a function with `@ls.claim(...)`.")
@@ -91,7 +99,8 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
         return describe("claim", model, study.data, [source, index], options)
 
     if number <= len(TEXTBOOK) and study.reuse:
-        for result in store.results(of=study.identity, **manifest()):
+        wanted = {k: v for k, v in manifest().items() if k not in ("model", "origin")}
+        for result in store.results(of=study.identity, **wanted):
             log.info("Already done")
             return dict(json.loads(result.table()["outcome"][0]))
     is_kept = number <= len(TEXTBOOK)
@@ -109,6 +118,6 @@ def _tested(claim: Claim, number: int, study: Study) -> dict[str, Any]:
     }
     if is_kept:
         table = pd.DataFrame({"outcome": [json.dumps(row)]})
-        table.attrs.update(manifest() | study.identity)
+        table.attrs.update(manifest() | study.identity.manifest_fields())
         store.save(table)
     return row

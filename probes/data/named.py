@@ -57,7 +57,7 @@ def _clinc() -> Iterator[Passage]:
 
 def _isarcasm() -> Iterator[Passage]:
     for file, column in zip(fetch("isarcasm"), ("tweet", "text"), strict=True):
-        for place, cells in read_rows(file, [column, "sarcastic"]):
+        for place, cells, _ in read_rows(file, [column, "sarcastic"]):
             if text := cells[column].strip():  # one published row is empty
                 yield Passage(
                     text, place, [Label((), cells["sarcastic"])], is_test=column == "text"

@@ -69,7 +69,7 @@ def gap_references() -> Iterator[Reference]:
     columns = ["Text", "A-coref", "B-coref"]
     columns += [name + part for name in ("Pronoun", "A", "B") for part in ("", "-offset")]
     for is_test, file in enumerate(fetch("gap")):
-        for place, cells in read_rows(file, columns):
+        for place, cells, _ in read_rows(file, columns):
             starts = {name: int(cells[f"{name}-offset"]) for name in ("Pronoun", "A", "B")}
             spans = {name: (at, at + len(cells[name])) for name, at in starts.items()}
             pronoun, (rival, meant) = (

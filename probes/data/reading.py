@@ -5,11 +5,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import pandas as pd
-
-from ...lens.inputs.sources import file_type
-from ...lens.inputs.tables import Table, source_name
-from ...models.errors import InputError, check_choice, check_range
+from ...lens.inputs.conll import conll_kind
+from ...lens.inputs.tables import Table, is_path, source_name
+from ...lens.results.workspace import Location
+from ...models.errors import InputError, check_choice, check_pairing, check_range
 from ...models.tokenizer import Tokenizer
 from . import columns, named
 from .labelled import Labelled, Passage
@@ -63,11 +62,12 @@ class Reading:
         if name in named.SAMPLE_FILES:
             source, default = named.SAMPLE_FILES[name]
             label = label or default
-        if isinstance(source, pd.DataFrame):
-            return read_table(source, self.text, label, self.spans, self.group)
-        formats = {".conllu": "conllu"} | dict.fromkeys(columns.SUFFIXES, "conll")
-        kind = self.format or formats.get(file_type(source), "table")
-        check_choice("format", kind, ("table", "conllu", "conll"))
+        check_choice("format", self.format or "table", ("table", "conllu", "conll"))
+        if not is_path(source):
+            check_pairing("A CoNLL format", self.format not in (None, "table"), "a file", False)
+            rows = list(source) if isinstance(source, Iterator) else source  # read more than once
+            return read_table(rows, self.text, label, self.spans, self.group)
+        kind = self._format_of(source, label)
         if kind == "conllu":
             self._refuse("CoNLL-U", "text", "spans")
             return read_treebank(source, label or "upos", self.group)
@@ -75,6 +75,16 @@ class Reading:
             self._refuse("A file of CoNLL columns", "spans", "group")
             return columns.read_columns(source, self.text, label)
         return read_table(source, self.text, label, self.spans, self.group)
+
+    def _format_of(self, path: Location, label: str | None) -> str:
+        if self.format in ("table", "conllu"):
+            return self.format
+        if self.format is None and self.spans:
+            return "conllu" if conll_kind(path) == "conllu" else "table"
+        found = conll_kind(path)
+        if found == "conllu" and any(name and name.isdecimal() for name in (self.text, label)):
+            return "conll"  # its columns are asked for by number
+        return found or self.format or "table"
 
     def _refuse(self, what: str, *options: str) -> None:
         for option in options:

@@ -5,11 +5,11 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-import pandas as pd
-
-from ...lens.inputs.tables import MissingColumn, Row, Table, read_rows, source_name
+from ...lens.inputs.formats.header import MissingColumn
+from ...lens.inputs.tables import Row, Table, is_path, read_rows, source_name
 from ...lens.tasks.answers import occurrences
 from ...models.errors import InputError, excerpt
+from .columns import tagged_text
 from .labelled import Label, Passage, Span
 
 log = logging.getLogger(__name__)
@@ -26,18 +26,31 @@ def read_table(
     spans: Sequence[str] = (),
     group: str | None = None,
 ) -> Iterator[Passage]:
-    """A span is the column of its words, or two columns of offsets, as in `start,end`."""
+    """A span is the column of its words, or two columns of offsets, as in `start,end`.
+
+    A list of words beside a list of tags gives a label for each word.
+    """
     if len(spans) > 2:
         raise InputError("A label belongs to one span or to two, not more.")
     offsets = [[name.strip() for name in span.split(",")] for span in spans]
     others = [name for names in offsets for name in names] + ([group] if group else [])
     if not (text or label or others):
         text, label = _default_columns(source)
-    elif label and label.isdecimal() and not isinstance(source, pd.DataFrame):
+    elif label and label.isdecimal() and is_path(source):
         _refuse_header(source, label)
     text, label = text or "text", label or "label"
     n_skipped, first_skipped = 0, ""
-    for row in read_rows(source, [text, label, *others]):
+    for row in read_rows(source, [text, label, *others], parallel=() if spans else (text, label)):
+        if row.lists is not None:
+            words, tags = row.lists[text], row.lists[label]
+            if len(words) != len(tags):
+                raise InputError(
+                    f"In {row.place}, {text!r} lists {len(words)} words and {label!r} lists "
+                    f"{len(tags)} tags."
+                )
+            sentence, labels = tagged_text(words, tags)
+            yield Passage(sentence, row.place, labels, row.cells[group].strip() if group else None)
+            continue
         if any(row.cells[column].strip() in _MISSING for column in (text, label)):
             n_skipped, first_skipped = n_skipped + 1, first_skipped or row.place
             continue
@@ -57,7 +70,7 @@ def read_table(
 def _default_columns(source: Table) -> tuple[str, str]:
     """Two columns have no header if the first row's label comes again, as a name would not."""
     try:
-        next(read_rows(source, ["text", "label"]), None)
+        next(read_rows(source, ["text", "label"], parallel=["text", "label"]), None)
     except MissingColumn as missing:
         try:
             rows = [row.cells for row in islice(read_rows(source, "12", "3"), _ROWS_LOOKED_AT)]

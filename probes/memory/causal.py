@@ -112,7 +112,8 @@ def log_probability_drops(
 
     regime = at.new_tensor([[model.config.rotary.regime(len(ids))]])
     sites = {Site("neurons", layer) for layer in layers.tolist()}
-    call = Call(positions[None], regime, zero, sites, visible[None])
+    # One neuron's effect is smaller than the rounding of 16-bit products.
+    call = Call(positions[None], regime, zero, sites, visible[None], in_float32=True)
     final = model.run_layers(model.embed(tokens[positions][None], call), call)[0]
     read, which = torch.cat([at, slots[length:]]).unique(return_inverse=True)
     logits = model.unembed(final[read]).float()

@@ -17,7 +17,6 @@ from ...lens.sub_updates import N_DOMINANT
 from ...lens.weights import largest, layer_values, value_norms
 from ...models.call import Activations
 from ...models.decoder import Decoder
-from ...models.products import linear
 from ...models.sites import Site
 from .measures import Measures
 
@@ -59,7 +58,7 @@ class Composition:
 
         for layer in self.survey.index.layers:
             step = steps[layer]
-            output = _top(linear(records[Site("mlp_out", layer)], self.model.unembedding))
+            output = _top(self.model.project(records[Site("mlp_out", layer)]))
             kept, taken = step.after == step.before, step.after == output
             kinds = (kept & taken, kept & ~taken, ~kept & taken, ~kept & ~taken)
             columns = {

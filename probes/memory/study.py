@@ -9,6 +9,7 @@ import pandas as pd
 
 from ...lens.components import Layers
 from ...lens.defaults import DEFAULT_WORKSPACE, TEST_TOKENS
+from ...lens.entry import experiment
 from ...lens.index import building
 from ...lens.index.reading import open_index
 from ...lens.index.survey import Survey
@@ -32,6 +33,7 @@ _TEST_TOKENS_READ = 1_000_000
 _SAMPLE_TEXT = [SAMPLES / "corpus", SAMPLES / "pos.conllu", SAMPLES / "sentiment.csv"]
 
 
+@experiment
 def memory(
     model: Decoder,
     corpus: Corpus | None = None,
@@ -40,7 +42,7 @@ def memory(
     index: str | None = None,
     layers: Layers = None,
     max_tokens: int | None = None,
-    documents: str = "paragraphs",
+    documents: str = "auto",
     text: str = "text",
     test_tokens: int = TEST_TOKENS,
     keys: int = 16,
@@ -73,7 +75,7 @@ def memory(
         index = built.attrs["index"]
     elif max_tokens is not None:
         raise InputError("`max_tokens` bounds a corpus. Name one, or leave it out.")
-    stored = open_index(model, index=index, workspace=workspace).narrowed(layers)
+    stored = open_index(model, index=index, layers=layers, workspace=workspace).narrowed(layers)
     survey, measures = Survey(stored), Measures(model.config.n_layers)
     windows = choose_windows(model, survey, reader, test_tokens, random)
     test_name = (

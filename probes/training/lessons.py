@@ -12,10 +12,9 @@ import torch
 
 from ...lens.inputs.corpus import MAX_TOKENS, CorpusReader
 from ...models.errors import InputError, check_range
-from ...models.tokenizer import Tokenizer
+from ...models.tokenizer import END_OF_TEXT, Tokenizer
 from ...models.training import Sequences
 
-_END = "<|endoftext|>"
 _TOKENIZER_CHARACTERS = 20_000_000
 _VALIDATION_ONE_IN, _MOST_VALIDATION_TOKENS = 20, 32_768
 _SYLLABLES = [c + v for c in "bdklmnrstvz" for v in "aeiou"]
@@ -37,7 +36,7 @@ def _trained_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
-        special_tokens=[_END],
+        special_tokens=[END_OF_TEXT],
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ...lens.entry import public
 from ...lens.inputs.corpus import Corpus, CorpusReader
 from ...lens.results.replacing import replacing, write_whole
 from ...lens.results.workspace import Location, describe, finish
@@ -23,7 +24,7 @@ from ...models.checkpoints.loading import load, pick_device
 from ...models.checkpoints.saving import checkpoint_writers
 from ...models.config import Config
 from ...models.decoder import INITIAL_STD, Decoder
-from ...models.errors import InputError, check_choice, check_pairing
+from ...models.errors import InputError, NotFinite, check_choice, check_pairing
 from ...models.training import Schedule, Trainer, evaluate
 from .lessons import SYNTHETIC, Lessons, corpus_lessons
 
@@ -35,6 +36,7 @@ _STATE_FILE = "training.state"
 _TOKENS_PER_STEP, _REPORTS, _SECONDS_BETWEEN_CHECKPOINTS = 1024, 10, 60
 
 
+@public
 def train(
     data: Corpus,
     to: Location = "trained-model",
@@ -44,7 +46,7 @@ def train(
     batch_size: int | None = None,
     learning_rate: float = 3e-3,
     size: int | None = None,
-    documents: str = "paragraphs",
+    documents: str = "auto",
     text: str = "text",
     max_tokens: int | None = None,
     seed: int = 0,
@@ -139,7 +141,7 @@ def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[lis
         while trainer.n_steps < steps:
             try:
                 losses.append(trainer.step(lessons.train))
-            except InputError as error:
+            except NotFinite as error:
                 raise InputError(
                     f"Training diverged at step {trainer.n_steps}. Lower the learning rate, in a "
                     "new folder."

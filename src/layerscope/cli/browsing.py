@@ -68,7 +68,7 @@ def index(
     top_k: Annotated[int, Option(help="Examples kept for each neuron.")] = DEFAULT_TOP_K,
     context: o.Context = None,
     layers: o.Layers = None,
-    documents: o.Documents = "paragraphs",
+    documents: o.Documents = "auto",
     text: o.TextColumn = "text",
     max_tokens: o.MaxTokens = None,
     batch_size: o.BatchSize = None,
@@ -88,7 +88,7 @@ def index(
     output = Output(workspace, out, json)
     table = ls.index(
         ls.load(model, revision=revision, device=device, dtype=dtype),
-        corpus,
+        o.file_names(corpus) or [],
         top_k=top_k,
         context=context,
         layers=layers,
@@ -98,6 +98,7 @@ def index(
         bos=bos,
         batch_size=batch_size,
         seed=seed,
+        distributed=True,
         workspace=workspace,
     )
     if len(table):  # under torchrun, only the first process has the result
@@ -119,7 +120,7 @@ def neuron(
     """Show what one neuron fires on and promotes, and the neurons most like it, from the index."""
     from .output import Output, print_histogram, print_table
 
-    output, name = Output(workspace, out, json), model_name(model, revision)
+    output, name = Output(workspace, out, json, only_reads=True), model_name(model, revision)
     table = ls.neuron(name, component, examples=examples, index=index, workspace=workspace)
     output.deliver(table)
     if not json:
@@ -148,7 +149,7 @@ def search(
     """List the neurons that fire on a token, and those that promote or suppress it."""
     from .output import Output
 
-    output, name = Output(workspace, out, json), model_name(model, revision)
+    output, name = Output(workspace, out, json, only_reads=True), model_name(model, revision)
     table = ls.search(name, query, exact=exact, index=index, workspace=workspace)
     output.store(table)
     for _, rows in [] if json else table.groupby("relation", sort=False):

@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -44,7 +45,13 @@ def generate(
     ] = None,
     probe: o.Probe = None,
     layer: o.ProbeLayer = None,
-    positions: Annotated[str, Option(help="Where edits act: all, text, last, or numbers.")] = "all",
+    positions: Annotated[
+        str | None,
+        Option(
+            help="Where edits act: all, text, last, or numbers.",
+            show_default="all; text for --steer",
+        ),
+    ] = None,
     seed: o.Seed = 0,
     model: o.Model = o.MODEL,
     revision: o.Revision = None,
@@ -60,18 +67,19 @@ def generate(
 
     output = Output(workspace, out, json)
     check_pairing("`--probe` or `--layer`", probe or layer, "`--steer`", steer)
-    check_pairing(
-        "`--positions`", positions != "all", "an edit", zero or fixed or scale or add or steer
-    )
-    edits = [ls.zero(target, positions=positions) for target in zero or ()]
-    for make, specs in ((ls.replace, fixed), (ls.scale, scale), (ls.add, add)):
-        edits += [_parse_edit(make, spec, positions) for spec in specs or ()]
+    has_edits = zero or fixed or scale or add or steer
+    check_pairing("`--positions`", positions not in (None, "all"), "an edit", has_edits)
+    edits = [ls.zero(target, positions=positions or "all") for target in zero or ()]
+    for flag, specs in (("set", fixed), ("scale", scale), ("add", add)):
+        edits += [_parse_edit(flag, spec, positions or "all") for spec in specs or ()]
     steering = list(map(_parse_steering, steer or ()))
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
     if steering:
         opened = ls.open_probe(loaded, probe, layer=layer, workspace=workspace)
         log.info("Steering with %s at %s", opened.result.name, opened.place)
-        edits += [opened.steer(label, strength, positions) for label, strength in steering]
+        edits += [
+            opened.steer(label, strength, positions or "text") for label, strength in steering
+        ]
     streams, waiting = len(prompts) == 1 and not json, prompts[:1]
 
     def show(_: int, piece: str) -> None:
@@ -103,22 +111,29 @@ def _write(text: str) -> None:
 
 def _parse_steering(spec: str) -> tuple[str, float]:
     label, _, strength = spec.rpartition("=")
-    if not re.fullmatch(r"[-+]?\d*\.?\d+", strength):
+    if not re.fullmatch(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", strength):
         raise InputError(f"{excerpt(spec)} should be LABEL=NUMBER.")
     return label or "value", float(strength)
 
 
-def _parse_edit(make: Callable[..., "ls.Edit"], spec: str, positions: str) -> "ls.Edit":
+def _parse_edit(flag: str, spec: str, positions: str) -> "ls.Edit":
     import numpy as np
     import torch
 
+    makers: dict[str, Callable[..., ls.Edit]] = {
+        "set": ls.replace,
+        "scale": ls.scale,
+        "add": ls.add,
+    }
+    make = makers[flag]
     target, _, value = spec.partition("=")
     try:
         if not value.endswith(".npy"):
             return make(target, float(value), positions=positions)
         factor, _, path = value.rpartition("*")
         vector = torch.from_numpy(np.load(path).astype(np.float32))  # never unpickles
-        return make(target, float(factor or 1) * vector, positions=positions)
+        edit = make(target, float(factor or 1) * vector, positions=positions)
+        return replace(edit, flag=(flag, spec))
     except (ValueError, EOFError) as error:
         raise InputError(
             f"{excerpt(spec)} should be COMPONENT=NUMBER or COMPONENT=[NUMBER*]FILE.npy, where "

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import layerscope as ls
 
+from ..lens.defaults import DEFAULT_CONFIRMED
 from . import options as o
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,9 @@ def ablate(
     together: Annotated[
         bool, Option("--together", help="Ablate them all at once, beside random sets.")
     ] = False,
+    confirm: Annotated[
+        int, Option(help="Measure so many of the strongest zero ablations again with the mean.")
+    ] = DEFAULT_CONFIRMED,
     metric: Annotated[str, Option(help="task, kl, or loss (with --corpus).")] = "task",
     reference: Annotated[
         list[str] | None, Option(help="A corpus for the mean.", show_default="the prompts")
@@ -51,7 +55,7 @@ def ablate(
     exact_answers: o.ExactAnswers = False,
     rows: o.Rows = None,
     context: o.Context = None,
-    documents: o.Documents = "paragraphs",
+    documents: o.Documents = "auto",
     text: o.TextColumn = "text",
     seed: o.Seed = 0,
     memory_gb: o.Memory = None,
@@ -78,14 +82,15 @@ def ablate(
         loaded,
         components,
         task,
-        corpus=corpus,
+        corpus=o.file_names(corpus),
         mode=mode,
         positions=positions,
         layers=layers,
         top=top,
         together=together,
+        confirm=confirm,
         metric=metric,
-        reference=reference,
+        reference=o.file_names(reference),
         donor=donor,
         prompt=prompt,
         answer=answer,
@@ -103,8 +108,6 @@ def ablate(
     output.deliver(table, loaded, rank_by=table["effect"].abs())
     if metric == "task" and not corpus and not json:
         log.info("A negative effect means that the answer needs the component.")
-        if mode == "zero":
-            log.info("Zeroing can also harm the model at large. Confirm with `--mode mean`.")
     if together and not json:
         print("\nRemoving them one after another, beside random sets of each size:")
         print_table(pd.DataFrame(table["curve"][0]))

@@ -4,6 +4,7 @@ import logging
 import re
 import signal
 import sys
+from contextvars import copy_context
 
 import typer
 from safetensors import SafetensorError
@@ -52,7 +53,7 @@ def main() -> None:
     # A polite kill unwinds like Ctrl-C, which removes drafts and stops the server.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        app(prog_name="layerscope")
+        copy_context().run(app, prog_name="layerscope")  # what a command declares ends with it
     except (InputError, OSError, SafetensorError, MemoryError) as error:
         if (table := getattr(error, "table", None)) is not None:
             from .output import print_table

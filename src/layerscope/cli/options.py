@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -44,7 +44,11 @@ Seed = Annotated[int, Option(help="For every random choice.")]
 Layers = Annotated[str | None, Option(help="Such as 8-11 or 0,3.", show_default="all")]
 TextColumn = Annotated[str, Option(help="A table's column of text.")]
 Documents = Annotated[
-    str, Option(help="A text file's documents: paragraphs, unwrapped (paragraphs), lines or files.")
+    str,
+    Option(
+        help="A text file's documents: auto (paragraphs, with wrapped prose joined), paragraphs "
+        "(as written), unwrapped (all joined), lines or files."
+    ),
 ]
 MaxTokens = Annotated[
     int | None, Option(help="Read only this much of the corpus.", show_default="all")
@@ -66,7 +70,8 @@ Context = Annotated[
 Port = Annotated[int | None, Option(help="On 127.0.0.1.", show_default="first free from 8501")]
 
 Positions = Annotated[
-    str, Option(help="all, text, last, numbers such as 2,5-7 or -2, or a task column with a span.")
+    str,
+    Option(help="all, text, last, numbers such as 2,5-7, -2 or -3:, or a task column with a span."),
 ]
 Top = Annotated[int | None, Option(help="Find only this many, the strongest.")]
 Memory = Annotated[
@@ -101,3 +106,10 @@ Rows = Annotated[
         rich_help_panel=_TASK,
     ),
 ]
+
+
+def file_names(arguments: list[str] | None) -> list[Any] | None:
+    """In Python a list of strings may be the texts themselves. Here it never is."""
+    from ..lens.inputs.sources import FileName
+
+    return list(map(FileName, arguments)) if arguments else None

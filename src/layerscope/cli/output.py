@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import shutil
 import sys
 import textwrap
@@ -16,10 +15,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..lens.confirming import apart_from_unconfirmed
 from ..lens.results.export import as_json, check_destination, write_table
+from ..lens.results.protecting import declare_output
 from ..lens.results.workspace import Model, Workspace
 from ..lens.showing.display import quoted, visible
-from ..models.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +41,14 @@ class Output:
     workspace: Path
     out: Path | None
     json: bool
+    only_reads: bool = False  # such a command also works where nothing can be saved
 
     def __post_init__(self) -> None:
         if self.out:
             check_destination(self.out)
-            named = [word.rpartition("=")[2] if word[:2] == "--" else word for word in sys.argv[1:]]
-            if (
-                self.out.exists()
-                and [*map(os.path.realpath, named)].count(os.path.realpath(self.out)) > 1
-            ):
-                raise InputError(f"--out would overwrite {self.out}, which this command reads.")
-        Workspace(self.workspace).check_writable()
+            declare_output(self.out)
+        if not self.only_reads:
+            Workspace(self.workspace).check_writable()
 
     def deliver(
         self, table: pd.DataFrame, model: Model | None = None, rank_by: Strength = None
@@ -62,8 +59,10 @@ class Output:
             self.show(table, rank_by)
 
     def store(self, table: pd.DataFrame, model: Model | None = None) -> None:
+        store = Workspace(self.workspace)
         try:
-            Workspace(self.workspace).save(table, model)
+            if store.is_writable() or not self.only_reads:
+                store.save(table, model)
         finally:
             self.export(table)
 
@@ -79,23 +78,27 @@ class Output:
         """Print for people. Of a long table, they see the first rows by `rank_by`."""
         if self.json:
             return
+        table, unconfirmed = apart_from_unconfirmed(table)
         if rank_by is None or len(table) <= max(
             _ROWS_SHOWN, table.attrs["options"].get("top") or 0
         ):
             print_table(table)
         else:
-            print_table(table.loc[rank_by.nlargest(_ROWS_SHOWN).index])
+            print_table(table.loc[rank_by[table.index].nlargest(_ROWS_SHOWN).index])
             log.info(
-                "The strongest %d of %d rows. --out and --json give all.", _ROWS_SHOWN, len(table)
+                "The strongest %d of %d rows. --out and --json give all.", _ROWS_SHOWN, len(rank_by)
             )
+        if len(unconfirmed):
+            print("\nNot confirmed: zeros matter here, but the mean does little or the opposite.")
+            print_table(unconfirmed.sort_values("effect", key=abs, ascending=False), headed=False)
 
 
-def print_table(table: pd.DataFrame) -> None:
+def print_table(table: pd.DataFrame, headed: bool = True) -> None:
     # Off a terminal nothing limits the width, and a cut line would lose text.
     console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
     table = table.dropna(axis="columns", how="all") if len(table) else table
     shared = [name for name in _HEADINGS if name in table and table[name].nunique() == 1]
-    if shared:
+    if shared and headed:
         heading = "  ".join(f"{name}: {_cell(name, table[name].iloc[0])}" for name in shared)
         console.print(Text(heading, style="bold"))
     lists = [
@@ -150,6 +153,8 @@ def print_histogram(histogram: pd.DataFrame) -> None:
 
 
 def _cell(column: str, value: object) -> str:
+    if column in ("confirmed", "mean_effect") and pd.isna(value):
+        return ""
     if isinstance(value, float):
         return f"{value:.2e}" if 0 < abs(value) < 5e-4 else f"{value:.4f}"
     if isinstance(value, int) and abs(value) >= 1_000_000:

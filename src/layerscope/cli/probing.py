@@ -37,7 +37,7 @@ def probe(
         list[str] | None, _option(_DATA, "A column of words, or start,end. Twice for a pair.")
     ] = None,
     group: Annotated[str | None, _option(_DATA, "A column whose values stay on one side.")] = None,
-    format: Annotated[str | None, _option(_DATA, "table, conllu or conll.", "by suffix")] = None,
+    format: Annotated[str | None, _option(_DATA, "table, conllu or conll.", "by content")] = None,
     max_tokens: Annotated[int | None, _option(_DATA, "Take a random sample.", "all")] = None,
     kind: Annotated[str, _option(_PROBE, "logistic, ridge, means or sparse.")] = "logistic",
     site: Annotated[
@@ -109,7 +109,7 @@ def apply(
     """Read a text token by token with a saved probe."""
     from .output import Output
 
-    output = Output(workspace, out, json)
+    output = Output(workspace, out, json, only_reads=True)
     loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
     output.deliver(ls.apply(loaded, text, probe=probe, layer=layer, workspace=workspace), loaded)
 
@@ -121,7 +121,7 @@ def erase(
     corpus: Annotated[
         list[str] | None, Option(help="Text to score.", show_default="the probe's test texts")
     ] = None,
-    documents: o.Documents = "paragraphs",
+    documents: o.Documents = "auto",
     text: o.TextColumn = "text",
     max_tokens: Annotated[int, Option(help="How much text to score.")] = 2048,
     seed: o.Seed = 0,
@@ -141,7 +141,7 @@ def erase(
         ls.load(model, revision=revision, device=device, dtype=dtype),
         probe,
         layer=layer,
-        corpus=corpus,
+        corpus=o.file_names(corpus),
         documents=documents,
         text=text,
         max_tokens=max_tokens,

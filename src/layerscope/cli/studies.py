@@ -42,7 +42,7 @@ def memory(
     zero: o.Zero = None,
     layers: o.Layers = None,
     max_tokens: o.MaxTokens = None,
-    documents: o.Documents = "paragraphs",
+    documents: o.Documents = "auto",
     text: o.TextColumn = "text",
     test_tokens: Annotated[int, Option(help="How much held-out text to sample.")] = TEST_TOKENS,
     keys: Annotated[int, Option(help="Neurons in each layer for the token-removal test.")] = 16,
@@ -79,8 +79,8 @@ def memory(
         return
     table = ls.memory(
         loaded,
-        corpus or None,
-        test=test or None,
+        o.file_names(corpus),
+        test=o.file_names(test),
         index=index,
         layers=layers,
         max_tokens=max_tokens,
@@ -150,7 +150,7 @@ def train(
     size: Annotated[
         int | None, Option(help="Rows of a synthetic task.", show_default="1,024 facts")
     ] = None,
-    documents: o.Documents = "paragraphs",
+    documents: o.Documents = "auto",
     text: o.TextColumn = "text",
     max_tokens: o.MaxTokens = None,
     seed: o.Seed = 0,
@@ -165,7 +165,7 @@ def train(
 
     output = Output(workspace, out, json)
     table = ls.train(
-        data,
+        o.file_names(data) or [],
         to,
         config=dict(map(_setting, settings or ())),
         steps=steps,

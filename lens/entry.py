@@ -1,0 +1,52 @@
+"""What every public function does first with its arguments."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+import torch
+
+from ..models.checkpoints.loading import AnyModel, as_decoder
+from ..models.decoder import Decoder
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned", covariant=True)
+
+
+@runtime_checkable
+class TakesAnyModel(Protocol[Arguments, Returned]):
+    def __call__(
+        self, model: AnyModel, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Returned: ...
+
+
+def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """NumPy's scalars become Python's, and the caller's inference mode is left: its tensors cannot
+    serve the gradients that screening and training take."""
+
+    @wraps(function)
+    def called(*args: Any, **kwargs: Any) -> Returned:
+        options: dict[str, Any] = {name: _plain(value) for name, value in kwargs.items()}
+        has_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+            return function(*map(_plain, args), **options)
+
+    return called
+
+
+def experiment(
+    function: Callable[Concatenate[Decoder, Arguments], Returned],
+) -> TakesAnyModel[Arguments, Returned]:
+    """A `public` function whose model may also be a name or a model of `transformers`."""
+
+    @public
+    @wraps(function)
+    def called(model: Any, *args: Any, **kwargs: Any) -> Returned:
+        return function(as_decoder(model), *args, **kwargs)
+
+    return called
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
