@@ -5,8 +5,11 @@ really needs matters also when it is only made typical.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import pandas as pd
+
+NOT_CONFIRMED = "Not confirmed: zeros matter here, but the mean does little or the opposite."
 
 _SMALLEST_SHARE = 0.25  # of the zero ablation's effect
 _MOST_ROUNDS = 3
@@ -31,9 +34,17 @@ def with_confirmation(table: pd.DataFrame, mean_effects: MeanEffects, count: int
     return table
 
 
-def apart_from_unconfirmed(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows that may stand in a ranking, and those whose effect the mean did not bear out."""
+class Standing(NamedTuple):
+    """A table's rows by what the mean said of them. With no check at all, every row is `ranked`."""
+
+    ranked: pd.DataFrame
+    unconfirmed: pd.DataFrame
+    unchecked: pd.DataFrame
+
+
+def by_standing(table: pd.DataFrame) -> Standing:
     if "confirmed" not in table:
-        return table, table[:0]
-    stands = table["confirmed"].astype("boolean").fillna(True).astype(bool)
-    return table[stands], table[~stands]
+        return Standing(table, table[:0], table[:0])
+    rows = table.sort_values("effect", key=abs, ascending=False, kind="stable")
+    verdicts = rows["confirmed"].astype("boolean")
+    return Standing(rows[verdicts], rows[~verdicts], rows[verdicts.isna()])

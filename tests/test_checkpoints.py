@@ -44,7 +44,7 @@ ORIGINAL = {"original_max_position_embeddings": 32}
         | ORIGINAL,
         {"rope_type": "linear", "factor": 4.0},
         {"rope_type": "dynamic", "factor": 4.0},
-        {"rope_type": "yarn", "factor": 4.0} | ORIGINAL,
+        {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.88} | ORIGINAL,
         {
             "rope_type": "yarn",
             "factor": 4.0,

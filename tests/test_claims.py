@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -89,6 +90,40 @@ def test_attention_without_its_mask_and_a_wrong_cache_are_caught(tiny, monkeypat
 def test_models_that_learn_nothing_refute_a_claim_about_training(tiny, number):
     course = design.Course("facts", steps=1, batch_size=2, size=400)
     assert all_of(*verdicts(running.TEXTBOOK[number - 1], tiny, course=course)) == "not supported"
+
+
+@pytest.mark.parametrize(
+    ("number", "accuracy"),
+    [
+        (11, lambda config: 0.95 if config.positions == "learned" else 0.25),
+        (12, lambda config: {"relu": 0.9, "identity": 0.35, "off": 0.3}[config.activation]),
+        (13, lambda c: 0.9 if (c.block, c.norm, c.residual) == ("pre", "layer", True) else 0.3),
+        (14, lambda config: {4: 0.2, 32: 0.5, 256: 0.9}[config.ffn_width]),
+    ],
+)
+def test_a_claim_about_training_knows_its_arms_apart(tiny, monkeypatch, number, accuracy):
+    """Planted accuracies bear the claim out, and their mirror image refutes it."""
+    spread = np.array([-0.01, 0, 0, 0.01])
+    for planted, verdict in ((accuracy, "supported"), (lambda c: 1 - accuracy(c), "not supported")):
+        monkeypatch.setattr(design, "_accuracies", lambda _, c, __, f=planted: f(c) + spread * f(c))
+        assert set(verdicts(running.TEXTBOOK[number - 1], tiny)) == {verdict}
+
+
+def test_only_divergence_counts_as_an_accuracy_of_zero(monkeypatch):
+    assert not design.Course("order", 3, 2, learning_rate=1e30).accuracies(0, norm="none").any()
+
+    def refuse(*_):
+        raise ls.InputError("Some other fault")
+
+    monkeypatch.setattr(design.Trainer, "step", refuse)
+    with pytest.raises(ls.InputError, match="other fault"):
+        design.Course("order", 3, 2).accuracies(0)
+
+
+def test_a_wider_ffn_really_learns_more_facts():
+    course = design.Course("facts", 120, 128, size=512)
+    narrow, wide = (course.accuracies(0, ffn_width=width).mean() for width in (4, 256))
+    assert wide > narrow + 0.1
 
 
 def test_one_layer_learns_order_only_with_positions():

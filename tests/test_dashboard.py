@@ -213,9 +213,9 @@ def test_the_map_leads_to_a_head(page, tiny):
     page.locator("a[title^='L1H2']").click()
     expect(page).to_have_url(re.compile(r"heads\?id=L1H2"))
     enter(page, "Text", "The cat sat")
-    enter(page, "Answer", "on")
     weight = ls.run(tiny, "The cat sat", record="pattern")["pattern", 1][0, 2, 3, 2]
     expect(page.locator(f".ls-pattern [title='␣sat → ␣cat: {weight:.2f}']")).to_be_visible()
+    enter(page, "Answer", "on")
     effect = ls.ablate(tiny, "L1H2", pd.DataFrame({"prompt": ["The cat sat"], "answer": "on"}))
     expect(page.get_by_text(f"by {effect['effect'][0]:+.3f}")).to_be_visible()
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 
 import pandas as pd
 import pytest
@@ -197,7 +198,7 @@ def test_real_weights_of_other_families(name):
     try:
         model = ls.load(name, device="cpu")
     except ls.InputError as error:
-        if "was not found" not in str(error):
+        if os.environ.get("CI") or not isinstance(error.__cause__, Exception):
             raise
         pytest.skip(f"the hub does not serve {name} here")
     single, double = (

@@ -1,4 +1,4 @@
-"""Revisions and gated repositories, against a stand-in for the hub on loopback."""
+"""Revisions, gated repositories and failures, against a stand-in for the hub on loopback."""
 
 import gzip
 import hashlib
@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -23,6 +24,8 @@ COMMITS = {"main": "a" * 40, "step1000": "b" * 40}
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = urlparse(self.path).path.strip("/").split("/")
+        if self.server.fault in (429, 503):
+            return self.reply(self.server.fault, b"", {"Retry-After": 0})
         revision = (
             parts[5] if parts[:2] == ["api", "models"] else parts[3] if len(parts) > 4 else ""
         )
@@ -59,7 +62,8 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            is_dropped = self.path.endswith(str(getattr(self.server, "fault", None)))
+            self.wfile.write(body[: len(body) // 2] if is_dropped else body)
 
     def log_message(self, *_):
         pass
@@ -70,44 +74,74 @@ def digest(file):
 
 
 @pytest.fixture
-def lens_through_hub(tmp_path):
+def hub(tmp_path):
     for seed, commit in enumerate(COMMITS.values()):
         save_checkpoint("gpt_neox", tmp_path / commit, seed)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder = tmp_path
+    server.folder, server.fault = tmp_path, None
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path / "cache"),
-    }
-
-    def run(*arguments, **variables):
-        command = [
-            sys.executable,
-            "-m",
-            "layerscope",
-            "lens",
-            "Hi",
-            "--model",
-            "lab/tiny",
-            *arguments,
-        ]
-        return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
-
-    yield run
+    yield server
     server.shutdown()
 
 
-def test_a_gated_revision_loads_with_the_usual_token(lens_through_hub, tmp_path):
-    refused = lens_through_hub()
+def python_beside(hub, *arguments, **variables):
+    """The hub's client reads its address once, so each run needs a process of its own."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(hub.folder / "cache"),
+    }
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+
+
+def test_a_gated_revision_loads_with_the_usual_token(hub, tmp_path):
+    lens = partial(python_beside, hub, "-m", "layerscope", "lens", "Hi", "--model", "lab/tiny")
+    refused = lens()
     assert refused.returncode == 2 and "is gated" in refused.stderr
-    absent = lens_through_hub("--revision", "step7", HF_TOKEN="made-up")
+    absent = lens("--revision", "step7", HF_TOKEN="made-up")
     assert absent.returncode == 2 and "no revision 'step7'" in absent.stderr
-    assert lens_through_hub("--revision", "step1000", HF_TOKEN="made-up").returncode == 0
+    assert lens("--revision", "step1000", HF_TOKEN="made-up").returncode == 0
     manifest = ls.Workspace().results()[0].manifest
     assert manifest["model"] == "lab/tiny@step1000"
     assert manifest["fingerprint"] == ls.load(tmp_path / COMMITS["step1000"]).fingerprint()
+
+
+FETCH = """
+import time
+from layerscope.models.checkpoints.files import CheckpointFiles
+from layerscope.models.errors import InputError
+
+time.sleep = lambda _: None  # the client pauses between its tries
+try:
+    files = CheckpointFiles("lab/tiny")
+    files.weights()
+    print(*sorted(file.name for file in files.folder.iterdir()))
+except InputError as error:
+    print(error)
+"""
+
+
+def fetch(hub, fault=None):
+    hub.fault = fault
+    done = python_beside(hub, "-c", FETCH, HF_TOKEN="made-up")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_failure_is_named_and_the_next_try_completes_the_cache(hub):
+    assert "too many requests" in fetch(hub, 429)
+    assert "unavailable (503)" in fetch(hub, 503)
+    assert "download of lab/tiny failed" in fetch(hub, "tokenizer.json")
+    assert "download of lab/tiny failed" in fetch(hub, "model.safetensors")
+    whole = sorted(file.name for file in (hub.folder / COMMITS["main"]).iterdir())
+    assert fetch(hub).split() == whole
+    assert fetch(hub, 503).split() == whole  # with no request
+
+    for name in ("tokenizer.json", "generation_config.json"):
+        next(hub.folder.glob(f"cache/**/snapshots/*/{name}")).unlink()
+    assert "The cache lacks tokenizer.json" in fetch(hub, 503)
+    assert fetch(hub).split() == whole
 
 
 def test_a_corpus_streams_from_the_hub(tmp_path):

@@ -20,6 +20,7 @@ from pytest import approx
 import layerscope as ls
 from layerscope.lens import batching
 from layerscope.lens.index import scanning
+from layerscope.lens.index.searching import Finder
 from layerscope.lens.results.reproducing import command_for
 from tiny import END, TEXTS, close, save_checkpoint
 
@@ -281,3 +282,15 @@ def test_an_index_belongs_to_its_settings_and_to_weights_never_written_to(tiny, 
     for named in (folder, ls.load(folder)):
         with pytest.raises(ls.InputError, match="has no index"):
             ls.neuron(named, "L0N0")
+
+
+def test_search_reports_only_what_is_there(tiny):
+    ls.index(tiny, ["The cat 猫", "Hi"], top_k=20)  # so few tokens that all are top examples
+    finder = Finder(ls.open_index(tiny))
+    first_byte = tiny.tokenizer.encode(["猫"], bos=False)[0][0]
+    assert (finder.value_ids == first_byte).any()
+    for query in ("猫", "狗", "Thermal"):
+        assert not ls.search(tiny, query)["relation"].isin(["promotes", "suppresses"]).any()
+    found = ls.search(tiny, " cat", exact=True).query("relation == 'fires on'")
+    above_zero = (ls.run(tiny, "The cat", record="neurons")["neurons"][:, 0, -1] > 0).nonzero()
+    assert set(found["component"]) == {f"L{layer}N{n}" for layer, n in above_zero.tolist()}

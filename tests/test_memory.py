@@ -136,7 +136,10 @@ def test_the_command_on_gated_and_expert_layers(family, command):
         "--model",
         family.folder,
     ]
-    assert "SUPPORTED: Keys detect" in command(*arguments).out
+    printed = command(*arguments).out.splitlines()
+    for finding in ls.Workspace().results("memory")[0].manifest["findings"]:
+        start = f"{finding['verdict'].upper()}: {finding['claim']}"
+        assert any(line.startswith(start) for line in printed)
     again = command(*arguments, "--json", "--layers", "0-2")
     assert "Using the index" in again.err
     assert {row["layer"] for row in json.loads(again.out)} == {0, 1, 2, None}

@@ -291,3 +291,27 @@ def test_rows_with_no_text_or_label_are_left_out_and_a_stray_label_is_named(tiny
     assert "empty text or label: 3 (first: DataFrame, row 41)" in caplog.text
     ls.probe(tiny, pd.concat([clean, pd.DataFrame({"text": ["stray"], "label": ["130"]})]))
     assert "only one row has: 1 (first: '130'" in caplog.text
+
+
+def test_a_probes_weights_and_direction_are_what_it_reads(tiny):
+    data = animals().replace({"cat": 0, "dog": 1})
+    ls.probe(tiny, data, layers=1, workspace="results")
+    probe = ls.open_probe(tiny, layer=1)
+    mean = ls.run(tiny, "the dog dog", record="resid_post")["resid_post", 1][0, 1:].mean(dim=0)
+    cat, dog = probe.apply("the dog dog")["probabilities"].iloc[-1]
+    close((probe.weights @ mean + probe.bias).softmax(0), [cat, dog])
+    log_odds = (probe.direction(1) - probe.direction(0)) @ mean + probe.bias.diff()
+    close(log_odds.sigmoid(), [dog])
+    assert (
+        torch.cosine_similarity(probe.direction(1), probe.weights[1] - probe.weights[0], 0) > 0.9999
+    )
+
+    both = ls.apply(tiny, ["the cat cat", "the dog dog"], layer=1)
+    assert both.groupby("row")["label"].last().tolist() == ["0", "1"]
+
+
+def test_training_texts_are_never_scored(tiny):
+    data = animals().drop_duplicates("text")
+    assert ls.probe(tiny, data[:70], test=data[60:], layers=0)["n_test"][0] == len(data) - 70
+    with pytest.raises(ls.InputError, match="Every test text is also a training text"):
+        ls.probe(tiny, data, test=data)

@@ -13,6 +13,7 @@ import pytest
 
 import layerscope as ls
 from layerscope.lens.inputs import public
+from layerscope.lens.inputs.corpus import CorpusReader
 from layerscope.probes.data.pronouns import matched_mentions, sample_references
 from layerscope.probes.data.reading import Reading
 
@@ -155,3 +156,50 @@ def test_the_setting_names_a_folder_that_holds_the_sets(served, monkeypatch):
     held.write_text("{}")
     with pytest.raises(ls.InputError, match="differs from the pinned file"):
         public.fetch("relations")
+
+
+TAGGED = [
+    [("The", "DET"), ("cat", "NOUN"), ("can", "AUX"), ("run", "VERB"), (".", "PUNCT")],
+    [("The", "DET"), ("run", "NOUN"), ("can", "AUX"), ("end", "VERB"), (".", "PUNCT")],
+]
+
+
+def sentences_and_tags(source, **options):
+    data = Reading(**options).labelled(source)
+    tags = [(data.words(item)[0], item.label) for item in data.items]
+    return [passage.text for passage in data.passages], tags
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("pos.tsv", "{word}\t{tag}"),
+        ("pos.txt", "{word} {tag}"),
+        ("pos.csv", "{word},{tag}"),
+        ("pos.train", "{n}\t{word}\t{tag}"),
+        ("pos.conll", "{n}\t{word}\t_\t{tag}\tX\t_\t0\troot\t_\t_"),
+        ("pos.tsv", "{n}\t{word}\t_\t{tag}\tX\t_\t0\troot\t_\t_"),
+    ],
+)
+def test_tagged_sentences_are_known_by_their_content(name, line):
+    blocks = [
+        "\n".join(line.format(n=n, word=word, tag=tag) for n, (word, tag) in enumerate(words, 1))
+        for words in TAGGED
+    ]
+    Path(name).write_text("\n\n".join(blocks) + "\n\n")
+    texts, tags = sentences_and_tags(name)
+    assert [text.replace(" .", ".") for text in texts] == ["The cat can run.", "The run can end."]
+    assert tags == TAGGED[0] + TAGGED[1]
+    assert list(CorpusReader(name).texts()) == ["The cat can run.", "The run can end."]
+
+
+def test_lists_of_words_and_of_tags_label_each_word():
+    rows = [
+        dict(zip(("tokens", "tags"), zip(*words, strict=True), strict=True)) for words in TAGGED
+    ]
+    pd.DataFrame(rows).map(list).to_csv("a.csv")
+    pd.DataFrame(rows).to_json("a.jsonl", orient="records", lines=True)
+    pd.DataFrame(rows).to_parquet("a.parquet")
+    for source in (rows, "a.csv", "a.jsonl", "a.parquet"):
+        texts, tags = sentences_and_tags(source, text="tokens", label="tags")
+        assert texts == ["The cat can run.", "The run can end."] and tags == TAGGED[0] + TAGGED[1]

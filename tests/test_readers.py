@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import json
 from pathlib import Path
 
 import fsspec
@@ -172,3 +173,119 @@ def test_linked_folders_of_a_corpus_are_read_once():
 def test_a_missing_column_lists_the_header_and_not_a_title_with_a_comma():
     with pytest.raises(ls.InputError, match="are: 'Review', 'Score'"):
         read("a.csv", "Reviews, March;\n\nReview;Score\ngood;5\nbad;1\n")
+
+
+def test_a_workbook_gives_the_sheet_that_has_the_columns():
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.DataFrame({"About": ["Some reviews"]}).to_excel(book, sheet_name="Notes")
+        pd.DataFrame([*ROWS, {"text": 1990, "label": 2.5}]).to_excel(book, startrow=2, startcol=1)
+    assert read("a.xlsx") == [*ROWS, {"text": "1990", "label": "2.5"}]
+    pd.DataFrame({"label": "x", "n": [1, 2], "text": ["a", "b"]}).set_index(
+        ["label", "n"]
+    ).to_excel("merged.xlsx")
+    assert [row["label"] for row in read("merged.xlsx")] == ["x", "x"]
+    with pd.ExcelWriter("b.xlsx") as book:
+        for name in ("train", "test"):
+            pd.DataFrame(ROWS).to_excel(book, sheet_name=name)
+    with pytest.raises(ls.InputError, match="several sheets: 'train', 'test'"):
+        read("b.xlsx")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"version": 1, "data": ROWS}),
+        json.dumps({"data": ROWS}, indent=2),
+        json.dumps(pd.DataFrame(ROWS).to_dict("list")),
+        *(pd.DataFrame(ROWS).to_json(orient=o) for o in ("columns", "index", "split", "table")),
+    ],
+    ids=range(7),
+)
+def test_json_holds_a_table_in_many_ways(content):
+    assert read("a.json", content) == ROWS
+
+
+def test_tables_and_texts_in_memory():
+    columns = pd.DataFrame(ROWS).to_dict("list")
+    for table in (ROWS, iter(ROWS), columns):
+        assert [row.cells for row in read_rows(table, ["text", "label"])] == ROWS
+    texts = columns["text"]
+    for corpus in (texts, tuple(texts), pd.Series(texts), np.array(texts), iter(texts), ROWS):
+        assert list(CorpusReader(corpus).texts()) == texts
+    with pytest.raises(ls.InputError, match=r"absent\.txt' does not exist"):
+        CorpusReader(["absent.txt"])
+
+
+def test_a_folder_that_datasets_saved_is_one_table():
+    """`tests/saved-dataset` was written by `DatasetDict.save_to_disk`."""
+    folder = Path(__file__).with_name("saved-dataset")
+    assert read(folder / "train") == ROWS
+    assert list(CorpusReader(folder / "train").texts()) == [row["text"] for row in ROWS]
+    with pytest.raises(ls.InputError, match="the splits train, test"):
+        read(folder)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    ("cell", "problem"),
+    [
+        ([{"role": "user", "content": "Hi"}], "a chat's messages"),
+        ({"body": "Hi"}, "a record"),
+        ([15, 16], "a list of numbers"),
+        (["Hi", "there"], "a list of 2 texts"),
+    ],
+    ids=range(4),
+)
+def test_a_cell_that_is_no_text_is_refused_by_its_column(name, cell, problem):
+    write_table(pd.DataFrame({"text": [cell], "label": "x"}), name)
+    with pytest.raises(ls.InputError, match=f"the column 'text' holds .*{problem}"):
+        read(name)
+
+
+def test_brackets_in_a_text_are_text():
+    texts = ["[Music] and then", "[1] A note", "{x} is a set", "['a']"]
+    for name in ("a.csv", "a.jsonl"):
+        write_table(pd.DataFrame({"text": texts}), name)
+        assert [row["text"] for row in read(name, columns=["text"])] == texts
+
+
+def write_table(frame, name):
+    if name.endswith(".jsonl"):
+        frame.to_json(name, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{name[2:]}")(name)
+
+
+RATED = [f"review {n},{1 + n % 5}" for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [*RATED, "Total,60"],
+        [*RATED, "", "Summe:,60", "Average,3.0"],
+        [*RATED, ",60"],
+        [*RATED[:10], "Subtotal,30", *RATED[10:], "Subtotal,30"],
+        [*RATED[:10], "text,label", *RATED[10:]],
+        [*RATED[:10], "Total,30", '\ufeff"Text","Label"', *RATED[10:], "Total,30"],
+    ],
+    ids=range(6),
+)
+def test_totals_and_repeated_headers_are_no_data(lines):
+    assert read("a.csv", "\n".join(["text,label", *lines])) == read(
+        "b.csv", "\n".join(["text,label", *RATED])
+    )
+
+
+def test_rows_that_only_resemble_a_total_or_a_header_are_data():
+    lines = [*RATED[:10], "Total,3", "text,2", *RATED[10:], "Average,3"]
+    assert len(read("a.csv", "\n".join(["text,label", *lines]))) == len(lines)
+    with pytest.raises(ls.InputError, match="row 3, is a second header"):
+        read("b.csv", "text,label\na,1\nlabel,text\n2,b")
+
+
+def test_a_data_sets_paperwork_is_no_part_of_its_text():
+    for name in ("README.md", "LICENSE", "license.txt", "CITATION.cff", "licensed drivers.txt"):
+        Path(name).write_text(name)
+    assert list(CorpusReader(".").texts()) == ["licensed drivers.txt"]
+    assert list(CorpusReader("README.md").texts()) == ["README.md"]

@@ -24,6 +24,9 @@ TASK = pd.DataFrame(
         "foil": ["door", "rain", "mat"],
     }
 )
+NUMBERED_PETS = pd.DataFrame(
+    {"text": [f"{w} {n}" for w in ("cat", "dog") for n in range(20)], "label": [0] * 20 + [1] * 20}
+)
 SIZES = {
     "vocab_size": 400,
     "hidden_size": 32,

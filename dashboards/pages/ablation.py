@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from ...lens.confirming import apart_from_unconfirmed
+from ...lens.confirming import NOT_CONFIRMED, Standing, by_standing
 from ...lens.results.intervals import Estimate
 from ...lens.results.workspace import Result
 from ...lens.showing import charts, markup
@@ -53,7 +53,8 @@ def show(view: View) -> None:
         " at " + table["position"].astype(str) if "position" in table else ""
     )
     rows = table.assign(name=names, change=change)
-    ranked, unconfirmed = apart_from_unconfirmed(rows)
+    standing = by_standing(rows)
+    ranked, unconfirmed = standing.ranked, standing.unconfirmed
     strongest = ranked.loc[ranked["change"].abs().nlargest(_BARS).index]
     chosen = st.query_params.get("pick", "")
     chosen = chosen if (names == chosen).any() else [*strongest["name"], *names][0]
@@ -61,30 +62,33 @@ def show(view: View) -> None:
         _curve(pd.DataFrame(list(first["curve"])))
     elif drawn := _map(rows, chosen):
         left, right = st.columns(2, gap="large")
+        shaded = change.drop(unconfirmed.index) if len(unconfirmed) < len(rows) else change
         with left:
-            clickable(
-                drawn
-                + html.legend(
-                    ranked["change"].min(), ranked["change"].max(), "is the range of the changes."
-                ),
-                "map",
-            )
+            legend = html.legend(shaded.min(), shaded.max(), "is the range of the changes.")
+            clickable(drawn + legend, "map")
         with right:
-            st.altair_chart(charts.bars(strongest, "name", "effect"))
-            _set_apart(unconfirmed)
+            if len(strongest):
+                st.altair_chart(charts.bars(strongest, "name", "effect"))
+            _set_apart(standing)
     else:
-        chosen = chart(charts.bars(strongest, "name", "effect"), result.name).get("name", chosen)
-        _set_apart(unconfirmed)
+        if len(strongest):
+            bars = charts.bars(strongest, "name", "effect")
+            chosen = chart(bars, result.name).get("name", chosen)
+        _set_apart(standing)
     footer(view, table, result.name)
     _details(result, rows[names == chosen].iloc[0].to_dict())
 
 
-def _set_apart(unconfirmed: pd.DataFrame) -> None:
+def _set_apart(standing: Standing) -> None:
+    confirmed, unconfirmed, unchecked = standing
+    if len(confirmed) and (len(unconfirmed) or len(unchecked)):
+        message("The bars are the strongest effects that the mean confirms.")
     if len(unconfirmed):
-        heading("Not confirmed")
-        message("Zeros matter here, but the mean does little or the opposite.")
-        rows = unconfirmed.sort_values("effect", key=abs, ascending=False)
-        clickable(html.frame(rows[["component", "effect", "mean_effect"]]), "unconfirmed")
+        message(NOT_CONFIRMED, "text")
+        clickable(html.frame(unconfirmed[["component", "effect", "mean_effect"]]), "unconfirmed")
+    if len(unchecked):
+        with st.expander("Weaker, and not checked against the mean"):
+            clickable(html.frame(unchecked[["component", "effect"]].head(_BARS)), "unchecked")
 
 
 def _map(rows: pd.DataFrame, chosen: str) -> str:

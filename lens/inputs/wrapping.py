@@ -31,8 +31,12 @@ def unwrapped(paragraphs: Sequence[Lines]) -> list[str]:
     at_usual = [pair for lines in paragraphs for pair in pairwise(lines) if _is_soft(*pair, usual)]
     if not _break_sentences(at_usual):  # a stanza can look wrapped, but not a book of them
         usual = 0
+    # Among code, an indented paragraph is a docstring or a comment.
+    is_among_code = sum(map(_is_code, paragraphs)) > len(paragraphs) / 10
     return [
-        _with_soft_breaks_joined(lines, width or usual)
+        _with_soft_breaks_joined(
+            lines, 0 if is_among_code and _indent(lines[-1]) else width or usual
+        )
         for lines, width in zip(paragraphs, own_widths, strict=True)
     ]
 
@@ -81,18 +85,24 @@ def _is_soft(line: str, following: str, width: float, share: float = _NEARLY_FUL
 
 
 def _break_sentences(breaks: Sequence[tuple[str, str]]) -> bool:
-    n_at_marks = sum(unicodedata.category(line.rstrip()[-1])[0] == "P" for line, _ in breaks)
+    n_at_marks = sum(_ends_with_mark(line) for line, _ in breaks)
     n_capitals = sum(map(_starts_with_capital, (following for _, following in breaks)))
     return bool(breaks) and n_at_marks <= len(breaks) / 2 and n_capitals <= 0.6 * len(breaks)
 
 
 def _is_code(lines: Lines) -> bool:
-    return sum(bool(_CODE.search(line)) for line in lines) > max(1, len(lines) / 3)
+    n_marked = sum(bool(_CODE.search(line)) for line in lines)
+    return n_marked > max(1, len(lines) / 3) or any('"""' in line for line in lines)
 
 
 def _is_verse(lines: Lines) -> bool:
-    ends = (unicodedata.category(line.rstrip()[-1])[0] == "P" for line in lines)
-    return len(lines) > 3 and (all(map(_starts_with_capital, lines)) or all(ends))
+    """Its lines all start with a capital or, in a script that has none, all end with a mark."""
+    is_punctuated = is_unspaced(lines[0].lstrip()[0]) and all(map(_ends_with_mark, lines))
+    return len(lines) > 3 and (is_punctuated or all(map(_starts_with_capital, lines)))
+
+
+def _ends_with_mark(line: str) -> bool:
+    return unicodedata.category(line.rstrip()[-1]).startswith("P")
 
 
 def _starts_with_capital(line: str) -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 N_LEADERS = 25  # as many as a command prints
 _SAMPLED = 16  # others, which show how large the rounding is
-_MOST_PER_LEADER = 20
 _MARGIN = 2.5  # in root mean squares of the error, whose tails are heavier than a normal's
 
 
@@ -26,7 +25,10 @@ Measure = Callable[[list[int], bool], Scores]
 
 
 def with_exact_leaders(measure: Measure, n_groups: int, n_leaders: int = N_LEADERS) -> Scores:
-    """Measure every group in 16 bits, and again in float32 each that may be among the leaders."""
+    """Measure every group in 16 bits, and again in float32 each that may be among the leaders.
+
+    Where the rounding outweighs even their effects, that is every group.
+    """
     everyone = list(range(n_groups))
     if n_groups <= 2 * (n_leaders + _SAMPLED):
         return measure(everyone, True)._replace(rounding=torch.zeros(n_groups))
@@ -35,15 +37,14 @@ def with_exact_leaders(measure: Measure, n_groups: int, n_leaders: int = N_LEADE
     rough_effects = changes.mean(dim=1)
     ranked = rough_effects.abs().argsort(descending=True, stable=True).tolist()
     chosen = ranked[:n_leaders] + Random(0).sample(ranked[n_leaders:], _SAMPLED)
-    is_exact, room = torch.zeros(n_groups, dtype=torch.bool), _MOST_PER_LEADER * (n_leaders + 5)
+    is_exact = torch.zeros(n_groups, dtype=torch.bool)
     while chosen:
         chosen.sort()  # neighbours share a batch
         exact = measure(chosen, True)
         changes[chosen], is_exact[chosen] = exact.edited - exact.base, True
-        room -= len(chosen)
         effects = changes[is_exact].mean(dim=1)
         margin = _MARGIN * (effects - rough_effects[is_exact]).square().mean().sqrt()
         weakest_leader = effects.abs().topk(n_leaders).values[-1]
         may_lead = (~is_exact & (rough_effects.abs() + margin > weakest_leader)).tolist()
-        chosen = [number for number in ranked if may_lead[number]][: min(room, 4 * n_leaders)]
+        chosen = [number for number in ranked if may_lead[number]][: int(is_exact.sum())]
     return Scores(exact.base, changes.add_(exact.base), margin * ~is_exact)

@@ -7,7 +7,7 @@ from typing import Any
 from ....models.errors import InputError, excerpt
 from ...results.workspace import Location
 from ..cells import scalar_text
-from ..sources import open_binary
+from ..sources import file_type, open_binary
 from .header import LINES_ABOVE_HEADER, MissingColumn, Record, find_header
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -38,14 +38,21 @@ def workbook_records(path: Location, required: Sequence[str]) -> Iterator[Record
 def _sheets(path: Location) -> dict[str, list[list[str]]]:
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
+    sheets = {}
+    tells_merges = file_type(path) != ".ods"
     with open_binary(path) as file:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
-        sheets = {
-            each.name: workbook.get_sheet_by_name(each.name).to_python(skip_empty_area=False)
-            for each in workbook.sheets_metadata
-            if each.visible == SheetVisibleEnum.Visible
-        }
-    return {name: [list(map(_text, row)) for row in rows] for name, rows in sheets.items() if rows}
+        for each in workbook.sheets_metadata:
+            if each.visible != SheetVisibleEnum.Visible:
+                continue
+            sheet = workbook.get_sheet_by_name(each.name, load_merged_cells=tells_merges)
+            rows = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+            # A label that is merged down over several rows belongs to each of them.
+            for (top, left), (bottom, _) in (tells_merges and sheet.merged_cell_ranges) or ():
+                for row in rows[top + 1 : bottom + 1]:
+                    row[left : left + 1] = rows[top][left : left + 1]
+            sheets[each.name] = rows
+    return {name: rows for name, rows in sheets.items() if rows}
 
 
 def _text(cell: Any) -> str:

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..lens.confirming import apart_from_unconfirmed
+from ..lens.confirming import NOT_CONFIRMED, by_standing
 from ..lens.results.export import as_json, check_destination, write_table
 from ..lens.results.protecting import declare_output
 from ..lens.results.workspace import Model, Workspace
@@ -78,29 +78,35 @@ class Output:
         """Print for people. Of a long table, they see the first rows by `rank_by`."""
         if self.json:
             return
-        table, unconfirmed = apart_from_unconfirmed(table)
-        if rank_by is None or len(table) <= max(
-            _ROWS_SHOWN, table.attrs["options"].get("top") or 0
-        ):
+        n_shown = max(_ROWS_SHOWN, table.attrs.get("options", {}).get("top") or 0)
+        if "confirmed" in table:
+            _print_by_standing(table, n_shown)
+        elif rank_by is None or len(table) <= n_shown:
             print_table(table)
         else:
-            print_table(table.loc[rank_by[table.index].nlargest(_ROWS_SHOWN).index])
-            log.info(
-                "The strongest %d of %d rows. --out and --json give all.", _ROWS_SHOWN, len(rank_by)
-            )
-        if len(unconfirmed):
-            print("\nNot confirmed: zeros matter here, but the mean does little or the opposite.")
-            print_table(unconfirmed.sort_values("effect", key=abs, ascending=False), headed=False)
+            print_table(table.loc[rank_by.nlargest(n_shown).index])
+        if rank_by is not None and len(table) > n_shown:
+            log.info("The strongest %d of %d rows. --out and --json give all.", n_shown, len(table))
 
 
-def print_table(table: pd.DataFrame, headed: bool = True) -> None:
-    # Off a terminal nothing limits the width, and a cut line would lose text.
-    console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+def _print_by_standing(table: pd.DataFrame, n_shown: int) -> None:
+    confirmed, unconfirmed, unchecked = by_standing(
+        table.loc[table["effect"].abs().nlargest(n_shown).index]
+    )
+    _print_heading(table)
+    for title, rows in (
+        ("Confirmed by the mean.", confirmed),
+        (NOT_CONFIRMED, unconfirmed),
+        ("Weaker, and not checked against the mean. --confirm N checks more.", unchecked),
+    ):
+        if len(rows):
+            print(f"\n{title}")
+            print_table(rows.drop(columns=["confirmed", *_HEADINGS], errors="ignore"))
+
+
+def print_table(table: pd.DataFrame) -> None:
     table = table.dropna(axis="columns", how="all") if len(table) else table
-    shared = [name for name in _HEADINGS if name in table and table[name].nunique() == 1]
-    if shared and headed:
-        heading = "  ".join(f"{name}: {_cell(name, table[name].iloc[0])}" for name in shared)
-        console.print(Text(heading, style="bold"))
+    shared = _print_heading(table)
     lists = [
         name
         for name in table
@@ -118,7 +124,21 @@ def print_table(table: pd.DataFrame, headed: bool = True) -> None:
         )
     for row in table.to_dict("records"):
         printed.add_row(*(Text(_cell(str(name), value)) for name, value in row.items()))
-    console.print(printed)
+    _console().print(printed)
+
+
+def _print_heading(table: pd.DataFrame) -> list[str]:
+    """Print what all rows agree in, and name those columns."""
+    shared = [name for name in _HEADINGS if name in table and table[name].nunique() == 1]
+    if shared:
+        heading = "  ".join(f"{name}: {_cell(name, table[name].iloc[0])}" for name in shared)
+        _console().print(Text(heading, style="bold"))
+    return shared
+
+
+def _console() -> Console:
+    # Off a terminal nothing limits the width, and a cut line would lose text.
+    return Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
 
 
 def print_findings(findings: Iterable[Mapping[Any, Any]]) -> None:
@@ -153,8 +173,6 @@ def print_histogram(histogram: pd.DataFrame) -> None:
 
 
 def _cell(column: str, value: object) -> str:
-    if column in ("confirmed", "mean_effect") and pd.isna(value):
-        return ""
     if isinstance(value, float):
         return f"{value:.2e}" if 0 < abs(value) < 5e-4 else f"{value:.4f}"
     if isinstance(value, int) and abs(value) >= 1_000_000:
