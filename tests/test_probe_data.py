@@ -176,6 +176,8 @@ def sentences_and_tags(source, **options):
         ("pos.tsv", "{word}\t{tag}"),
         ("pos.txt", "{word} {tag}"),
         ("pos.csv", "{word},{tag}"),
+        ("pos.tsv", "{word};{tag}"),
+        ("pos.tsv", '"{word}"\t"{tag}"'),
         ("pos.train", "{n}\t{word}\t{tag}"),
         ("pos.conll", "{n}\t{word}\t_\t{tag}\tX\t_\t0\troot\t_\t_"),
         ("pos.tsv", "{n}\t{word}\t_\t{tag}\tX\t_\t0\troot\t_\t_"),
@@ -191,6 +193,16 @@ def test_tagged_sentences_are_known_by_their_content(name, line):
     assert [text.replace(" .", ".") for text in texts] == ["The cat can run.", "The run can end."]
     assert tags == TAGGED[0] + TAGGED[1]
     assert list(CorpusReader(name).texts()) == ["The cat can run.", "The run can end."]
+
+
+def test_tagged_sentences_may_have_a_title_or_their_tags_first():
+    sentences = [[(word, "DET"), ("cat", "NOUN")] for word in ("The", "A", "My", "No")]
+    for title, line in (("Tagged news\t\n# by: us\n", "{0}\t{1}\n"), ("", "{1}\t{0}\n")):
+        blocks = ["".join(line.format(*pair) for pair in pairs) for pairs in sentences]
+        Path("pos.tsv").write_text(title + "\n".join(blocks))
+        texts, tags = sentences_and_tags("pos.tsv")
+        assert texts == ["The cat", "A cat", "My cat", "No cat"] and tags[:2] == sentences[0]
+        assert list(CorpusReader("pos.tsv").texts()) == texts
 
 
 def test_lists_of_words_and_of_tags_label_each_word():

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 
-from ...lens.inputs.conll import IOB_TAG, read_sentences, running_text
+from ...lens.inputs.conll import IOB_TAG, has_tags_first, read_sentences, running_text
 from ...lens.results.workspace import Location
 from ...models.errors import InputError, excerpt
 from .labelled import Label, Passage, check_items, word_spans
@@ -28,8 +28,11 @@ def read_columns(path: Location, word: str | None, label: str | None) -> Iterato
     tagged = [at for at in range(1, width) if all(IOB_TAG.fullmatch(row[at]) for row in rows)]
     if label is None and not tagged and width - is_numbered - 1 > _MOST_TAGS_TO_CHOOSE_AMONG:
         raise InputError(f"{path} has {width} columns. Give the labels' number with `--label`.")
-    word_at = _column(path, word, header, width, int(is_numbered))
-    label_at = _column(path, label, header, width, max(tagged, default=width - 1))
+    word_at, label_at = int(is_numbered), max(tagged, default=width - 1)
+    if has_tags_first(rows) and not is_numbered:
+        word_at, label_at = 1, 0
+    word_at = _column(path, word, header, width, word_at)
+    label_at = _column(path, label, header, width, label_at)
     log.info("%s: words from column %d, and labels from column %d", path, word_at + 1, label_at + 1)
     document = None
     for sentence in sentences:

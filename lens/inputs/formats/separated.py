@@ -48,6 +48,8 @@ def separated_records(path: Location, required: Sequence[str]) -> Iterator[Recor
         except InputError:
             quoted = False
     for number, cells in rows(quoted):
+        if cells == ["```"]:  # the table was copied from Markdown
+            continue
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
                 f"{path}, row {number}, has {len(cells)} cells under {len(header)} columns. "
