@@ -7,17 +7,13 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
 import layerscope as ls
+import shape_checks
 from tiny import FAMILIES, save_checkpoint
 
-# Every annotation, with its shapes, is checked at run time. `layerscope` imports lazily, so this
-# comes soon enough.
-install_import_hook(
-    ["layerscope.models", "layerscope.lens", "layerscope.probes"],
-    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
-)
+# `layerscope` imports lazily, so this comes soon enough.
+shape_checks.install(["layerscope.models", "layerscope.lens", "layerscope.probes"])
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -59,6 +55,7 @@ def family(request, tmp_path_factory):
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    shape_checks.calls.clear()
 
 
 @pytest.fixture

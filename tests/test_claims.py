@@ -110,7 +110,8 @@ def test_a_claim_about_training_knows_its_arms_apart(tiny, monkeypatch, number, 
 
 
 def test_only_divergence_counts_as_an_accuracy_of_zero(monkeypatch):
-    assert not design.Course("order", 3, 2, learning_rate=1e30).accuracies(0, norm="none").any()
+    exploding = {"norm": "none", "embed_scale": 1e38}
+    assert not design.Course("order", 3, 2).accuracies(0, **exploding).any()
 
     def refuse(*_):
         raise ls.InputError("Some other fault")

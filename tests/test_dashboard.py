@@ -50,7 +50,7 @@ def address(tiny, tmp_path_factory):
     ls.claims(tiny, only="3,10", **workspace)
     ls.patch(tiny, "resid", "ioi", rows=2, by_position=True, **workspace)
     ls.ablate(tiny, ["L0H1", "L1MLP"], TASK, together=True, **workspace)
-    ls.ablate(tiny, "neurons", TASK, **workspace)
+    ls.ablate(tiny, "neurons", TASK, confirm=0, **workspace)
     ls.ablate(tiny, "heads", TASK, **workspace)
     # None of a user's own settings or modules may change how the server listens.
     (folder / ".streamlit").mkdir()

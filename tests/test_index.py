@@ -292,5 +292,9 @@ def test_search_reports_only_what_is_there(tiny):
     for query in ("猫", "狗", "Thermal"):
         assert not ls.search(tiny, query)["relation"].isin(["promotes", "suppresses"]).any()
     found = ls.search(tiny, " cat", exact=True).query("relation == 'fires on'")
-    above_zero = (ls.run(tiny, "The cat", record="neurons")["neurons"][:, 0, -1] > 0).nonzero()
-    assert set(found["component"]) == {f"L{layer}N{n}" for layer, n in above_zero.tolist()}
+    neurons = ls.run(tiny, "The cat 猫", record="neurons")["neurons"][:, 0, 1:]
+    highest, places = neurons.max(dim=1)
+    is_on_cat = places == len(tiny.tokenizer.encode(["The cat"], bos=False)[0]) - 1
+    expected = (is_on_cat & (highest > 0)).nonzero().tolist()
+    assert set(found["component"]) == {f"L{layer}N{n}" for layer, n in expected}
+    assert (is_on_cat & (highest < 0)).any()

@@ -295,7 +295,7 @@ def test_rows_with_no_text_or_label_are_left_out_and_a_stray_label_is_named(tiny
 
 def test_a_probes_weights_and_direction_are_what_it_reads(tiny):
     data = animals().replace({"cat": 0, "dog": 1})
-    ls.probe(tiny, data, layers=1, workspace="results")
+    ls.probe(tiny, data, layers=1, workspace="layerscope-results")
     probe = ls.open_probe(tiny, layer=1)
     mean = ls.run(tiny, "the dog dog", record="resid_post")["resid_post", 1][0, 1:].mean(dim=0)
     cat, dog = probe.apply("the dog dog")["probabilities"].iloc[-1]
