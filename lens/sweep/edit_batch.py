@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ...models.call import Activations, Hook
@@ -18,6 +18,7 @@ from ..components import Component
 from .base_run import BaseRun, Replacements
 
 Group = Sequence[Component]  # edited together
+_WRITES_TO = {"z": "attn_out", "neurons": "mlp_out"}
 
 
 class EditBatch:
@@ -56,34 +57,46 @@ class EditBatch:
 
     def hook(self, first: int, end: int) -> tuple[Hook, set[Site]]:
         """A hook that edits a range of the groups, and the sites that it needs."""
-
-        model, pending = self.base.model, {}
-        # A few neurons change an FFN's output by their value vectors, which spares every row the
-        # whole down projection. A norm on that output, or routing, rules this out.
-        by_value = {
-            site.layer
+        pending = {}
+        # A few heads or neurons change their sublayer's output by their own rows of its last
+        # matrix, which spares every row of the batch that whole product.
+        written = {
+            site: Site(_WRITES_TO[site.name], site.layer)
             for site, (indices, *_) in self._indices.items()
-            if site.name == "neurons"
-            and isinstance(model.blocks[site.layer].ffn, FFN)
-            and not isinstance(model.blocks[site.layer].ffn_out_norm, Norm)
-            and indices.shape[1] <= self._n_groups
+            if self._adds_to_the_stream(site) and indices.shape[1] <= self._n_groups
         }
 
         def edit(site: Site, tensor: Activations) -> Activations:
             by_row = tensor.expand(end - first, *tensor.shape[1:])
-            if site.name == "neurons" and site.layer in by_value:
-                for (rows, _, neurons), old, new in self._changes(site, by_row, first, end):
-                    values = model.blocks[site.layer].ffn.values[neurons]
-                    pending[site.layer] = rows, (widened(new) - old)[..., None] * values[:, None]
+            if site in written:
+                for (rows, _, units), old, new in self._changes(site, by_row, first, end):
+                    changes = torch.atleast_3d(widened(new) - old)
+                    pending[written[site]] = rows, changes @ self._output_weights(site, units)
                 return tensor
             tensor = by_row.clone()
-            if site.name == "mlp_out" and site.layer in pending:
-                tensor.index_add_(0, *pending.pop(site.layer))
+            if site in pending:
+                tensor.index_add_(0, *pending.pop(site))
             for index, _, new in self._changes(site, tensor, first, end):
                 tensor[index] = new.to(tensor.dtype)
             return tensor
 
-        return edit, {*self._indices, *(Site("mlp_out", layer) for layer in by_value)}
+        return edit, {*self._indices, *written.values()}
+
+    def _adds_to_the_stream(self, site: Site) -> bool:
+        """A norm on the sublayer's output, or routing, rules that out."""
+        block = self.base.model.blocks[site.layer]
+        if site.name == "z":
+            return not isinstance(block.attn_out_norm, Norm)
+        is_dense = site.name == "neurons" and isinstance(block.ffn, FFN)
+        return is_dense and not isinstance(block.ffn_out_norm, Norm)
+
+    def _output_weights(
+        self, site: Site, units: Int[Tensor, "edit"]
+    ) -> Float[Tensor, "edit unit_width width"]:
+        block = self.base.model.blocks[site.layer]
+        if site.name == "z":
+            return widened(block.attention.output_weights[units])
+        return widened(block.ffn.values[units, None])
 
     def _changes(
         self, site: Site, tensor: Activations, first: int, end: int

@@ -88,20 +88,19 @@ def _run_paths(
     frozen: set[Site],
     receiver: Receiver | None,
 ) -> Residual:
-    send, (sent_at,) = EditBatch(base, [[head] for head in senders], replacements).hook(
-        0, len(senders)
-    )
+    edits = EditBatch(base, [[head] for head in senders], replacements)
+    send, sent_at = edits.hook(0, len(senders))
     received_at = receiver and Site("z", receiver.layer)
     received = []
 
     def freeze(site: Site, tensor: Activations) -> Activations:
-        if site == sent_at:
+        if site in sent_at:
             return send(site, tensor)
         if site == received_at:
             received.append(tensor)
         return base.kept[site].expand_as(tensor)
 
-    final = base.rerun(sent_at.layer, receiver and receiver.layer + 1, freeze, frozen)
+    final = base.rerun(senders[0].layer, receiver and receiver.layer + 1, freeze, frozen | sent_at)
     if receiver is None:
         return final
 
