@@ -25,10 +25,13 @@ class Batch(NamedTuple):
     mask: Bool[Tensor, "batch position"]  # real tokens
 
 
-def tokens_per_batch(model: Decoder, memory_gb: float | None = None, n_keys: int = 0) -> int:
+def tokens_per_batch(
+    model: Decoder, memory_gb: float | None = None, n_keys: int = 0, at_least: int = 0
+) -> int:
     """How many tokens fit in the working memory, each attending to `n_keys` others.
 
     The budget is on top of the weights: by default 1 GB, or half of what a CUDA device has free.
+    Within it, a batch is as large as is useful, and `at_least` so large.
     """
     if memory_gb is None:
         on_cuda = model.device.type == "cuda"
@@ -39,7 +42,7 @@ def tokens_per_batch(model: Decoder, memory_gb: float | None = None, n_keys: int
         config.ffn_width, config.experts.count * config.experts.width if config.experts else 0
     )
     floats = 5 * neurons + 16 * config.width + 4 * config.n_heads * n_keys
-    useful = _USEFUL_TOKENS.get(model.device.type, _USEFUL_TOKENS_ON_GPU)
+    useful = max(at_least, _USEFUL_TOKENS.get(model.device.type, _USEFUL_TOKENS_ON_GPU))
     return max(1, int(min(useful, memory_gb * 1e9 / (4 * floats))))
 
 

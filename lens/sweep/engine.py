@@ -16,6 +16,7 @@ from .rounding import N_LEADERS, Measure, Scores, with_exact_leaders
 from .tree import Example, Tree, pack
 
 MAX_SCORES = 200_000_000  # edits times rows
+_MOST_TOKENS_FOR_A_DOZEN = 2560
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ class Sweep:
     memory_gb: float | None = None
 
     def batch_size(self, tree: Tree) -> int:
-        return max(1, tokens_per_batch(self.model, self.memory_gb, len(tree)) // tree.n_active)
+        # Every batch runs its edits' first layer anew, so it should hold a dozen of them.
+        wanted = min(12 * tree.n_active, _MOST_TOKENS_FOR_A_DOZEN)
+        tokens = tokens_per_batch(self.model, self.memory_gb, len(tree), at_least=wanted)
+        return max(1, tokens // tree.n_active)
 
     def run(
         self, groups: Sequence[Group], description: str = "Sweeping", n_leaders: int = N_LEADERS
