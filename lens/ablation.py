@@ -9,6 +9,7 @@ from random import Random
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 
 from ..models.decoder import Decoder
 from ..models.errors import InputError, check_choice, check_pairing, check_range
@@ -228,11 +229,11 @@ def _confirmed(
     by_position = has_templates and any(e.branches != examples[0].branches for e in examples)
     scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
 
-    def mean_effects(rows: list[int]) -> "pd.Series[float]":
+    def mean_effects(rows: list[int]) -> Float[np.ndarray, "row"]:
         chosen = [Component.parse(name) for name in table["component"][rows]]
         averaging = _with_means(replace(sweep, examples=examples), chosen, prompts, by_position)
         scores = averaging.run([[each] for each in chosen], "Confirming", len(chosen))
-        return scale.table(chosen, scores, list(range(len(examples))))["effect"]
+        return scale.table(chosen, scores, list(range(len(examples))))["effect"].to_numpy()
 
     return with_confirmation(table, mean_effects, count)
 

@@ -7,7 +7,9 @@ really needs matters also when it is only made typical.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 NOT_CONFIRMED = "Not confirmed: zeros matter here, but the mean does little or the opposite."
 
@@ -15,7 +17,7 @@ _SMALLEST_SHARE = 0.25  # of the zero ablation's effect
 _MOST_ROUNDS = 3
 
 # From rows of a table to the effects of replacing their components by the mean.
-MeanEffects = Callable[[list[int]], "pd.Series[float]"]
+MeanEffects = Callable[[list[int]], Float[np.ndarray, "row"]]
 
 
 def with_confirmation(table: pd.DataFrame, mean_effects: MeanEffects, count: int) -> pd.DataFrame:
@@ -26,7 +28,7 @@ def with_confirmation(table: pd.DataFrame, mean_effects: MeanEffects, count: int
     table["confirmed"] = pd.Series(pd.NA, table.index, "boolean")
     for start in range(0, len(ranked), count)[:_MOST_ROUNDS]:
         rows = ranked[start : start + count]
-        table.loc[rows, "mean_effect"] = mean_effects(rows).to_numpy()
+        table.loc[rows, "mean_effect"] = mean_effects(rows)
         shares = table.loc[rows, "mean_effect"] / table.loc[rows, "effect"]
         table.loc[rows, "confirmed"] = ~(shares < _SMALLEST_SHARE)
         if table["confirmed"].any():

@@ -3,11 +3,12 @@
 import csv
 import gzip
 import json
+import lzma
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -113,9 +114,8 @@ def test_a_folder_gives_its_texts_and_tables_and_reports_the_rest(tiny, caplog):
 
 
 def test_compressed_corpora_and_treebanks_give_their_text():
-    for name, content in {"a.jsonl.zst": '{"text": "one"}', "b.txt.XZ": "two"}.items():
-        with fsspec.open(name, "wt", compression="infer") as file:
-            file.write(content)
+    Path("a.jsonl.zst").write_bytes(pyarrow.compress(b'{"text": "one"}', "zstd", asbytes=True))
+    Path("b.txt.XZ").write_bytes(lzma.compress(b"two"))
     Path("c.conllu").write_text("# text = three\n1\tthree\n")
     texts = CorpusReader(["a.jsonl.zst", "b.txt.XZ", "c.conllu"]).texts()
     assert list(texts) == ["one", "two", "three"]
