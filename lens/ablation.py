@@ -1,6 +1,7 @@
 """`ablate`: how much a task's score changes when components are removed."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
@@ -21,7 +22,7 @@ from .entry import experiment
 from .inputs.corpus import Corpus, CorpusReader
 from .inputs.prompts import Sequences
 from .inputs.tables import Table
-from .means import has_mean, site_means
+from .means import has_mean, read_reference, site_means
 from .positions import Positions, positions_name
 from .results.reproducing import FROM_PYTHON
 from .results.workspace import Location, describe, finish
@@ -29,12 +30,11 @@ from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.tree import Example
 from .tasks.task import Columns, Task, corpus_task, one_row, read_task, show_tokens
-from .templates import find_templates
 
 log = logging.getLogger(__name__)
 
-MAX_REFERENCE_TOKENS = 20_000_000
 _RANDOM_SETS, _CURVE_POINTS = 20, 8
+_LARGEST_SHARE_OF_ONE_ANSWER = 0.75
 
 
 @experiment
@@ -127,9 +127,15 @@ def ablate(
         sequences = [example.prompt for example in scored.examples]
         if reference is not None:
             reader = CorpusReader(reference, documents, text)
-            sequences = _reference_sequences(model, reader, context, bos)
+            sequences = read_reference(model, reader, context, bos)
             reference_names = reader.names
-        sweep = _with_means(sweep, chain(chosen, *orders), sequences, corpus is None)
+        sweep = _with_means(
+            sweep,
+            chain(chosen, *orders),
+            sequences,
+            by_position=corpus is None,
+            is_own=reference is None,
+        )
         log.info(
             "The mean is over %s: %d tokens. It goes by position in %d of %d rows, which follow "
             "its templates.",
@@ -205,8 +211,14 @@ def _past_the_first_position(examples: Sequence[Example]) -> list[Example]:
 
 
 def _with_means(
-    sweep: Sweep, components: Iterable[Component], reference: Sequences, by_position: bool
+    sweep: Sweep,
+    components: Iterable[Component],
+    reference: Sequences,
+    *,
+    by_position: bool,
+    is_own: bool,
 ) -> Sweep:
+    """`is_own` says that the reference is the task's own prompts."""
     prompts = [example.prompt for example in sweep.examples] if by_position else []
     sites = {component.site for component in components}
     means = site_means(sweep.model, sites, reference, prompts)
@@ -214,7 +226,26 @@ def _with_means(
         return replace(sweep, means=means.tables)
     pairs = zip(sweep.examples, means.rows, strict=True)
     examples = [replace(example, mean_rows=rows) for example, rows in pairs]
+    if is_own:
+        examples = _pooled_where_answers_agree(examples)
     return replace(sweep, examples=examples, means=means.tables)
+
+
+def _pooled_where_answers_agree(examples: list[Example]) -> list[Example]:
+    """A template's mean keeps what its rows share, so it could not remove their one answer."""
+    answers: dict[tuple[int, ...], Counter[str]] = defaultdict(Counter)
+    for example in examples:
+        right = [branch.ids for branch in example.branches if branch.weight > 0]
+        answers[tuple(example.mean_rows[:1])][str(right)] += 1
+    agreeing = {
+        template
+        for template, counts in answers.items()
+        if max(counts.values()) > _LARGEST_SHARE_OF_ONE_ANSWER * counts.total()
+    }
+    return [
+        replace(example, mean_rows=()) if tuple(example.mean_rows[:1]) in agreeing else example
+        for example in examples
+    ]
 
 
 def _confirmed(
@@ -225,13 +256,17 @@ def _confirmed(
     if not (has_mean(prompts) and any(example.edited for example in examples)):
         log.info("Nothing is confirmed with the mean, which needs more tokens past the first")
         return table
-    # A mean by position keeps whatever all rows share, so it could not remove their one answer.
-    by_position = has_templates and any(e.branches != examples[0].branches for e in examples)
     scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
 
     def mean_effects(rows: list[int]) -> Float[np.ndarray, "row"]:
         chosen = [Component.parse(name) for name in table["component"][rows]]
-        averaging = _with_means(replace(sweep, examples=examples), chosen, prompts, by_position)
+        averaging = _with_means(
+            replace(sweep, examples=examples),
+            chosen,
+            prompts,
+            by_position=has_templates,
+            is_own=True,
+        )
         scores = averaging.run([[each] for each in chosen], "Confirming", len(chosen))
         return scale.table(chosen, scores, list(range(len(examples))))["effect"].to_numpy()
 
@@ -276,28 +311,3 @@ def _joint_effect(
         .assign(curve=pd.Series([points.to_dict("records")], curve.index[-1:]))
         .reset_index(drop=True)
     )
-
-
-def _reference_sequences(
-    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
-) -> list[list[int]]:
-    """Prompts are often saved one to a line, which in a corpus would run on as one paragraph."""
-    if reader.documents == "auto" and reader.has_text_files:
-        lines = _windows(model, replace(reader, documents="lines"), context, bos)
-        if find_templates(lines):
-            return lines
-    return _windows(model, reader, context, bos)
-
-
-def _windows(
-    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
-) -> list[list[int]]:
-    sequences, n_tokens = [], 0
-    for window in reader.windows(model, context, bos):
-        sequences.append(window.ids)
-        if (n_tokens := n_tokens + len(window.ids)) > MAX_REFERENCE_TOKENS:
-            raise InputError(
-                f"The reference has over {MAX_REFERENCE_TOKENS:,} tokens. A mean needs far fewer: "
-                "give a part of it."
-            )
-    return sequences

@@ -1,6 +1,7 @@
 """Edits: changes to a component or a site, at chosen positions, for the length of one call."""
 
 import operator
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,10 +18,13 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from .components import find_component
-from .defaults import A_MASK
+from .defaults import A_MASK, DEFAULT_CONTEXT
+from .inputs.corpus import CorpusReader
+from .inputs.corpus_files import names_a_file
 from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
-from .means import Means, site_means
+from .means import Means, read_reference, site_means
 from .positions import Positions, check_positions, positions_name, select_positions
+from .results.workspace import Location
 
 Change = Callable[[Activations], Activations]
 Value = float | np.number | Tensor | np.ndarray
@@ -35,7 +39,7 @@ _OTHER_SITES = {
 
 @dataclass(frozen=True, eq=False)
 class Mean:
-    reference: Prompts | None
+    reference: Prompts | Location | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,12 +101,12 @@ def zero(target: SiteSpec, *, positions: Positions = "all", site: str | None = N
 
 def mean(
     target: SiteSpec,
-    reference: Prompts | None = None,
+    reference: Prompts | Location | None = None,
     *,
     positions: Positions = "all",
     site: str | None = None,
 ) -> Edit:
-    """Set the target to its mean over the reference, by default the prompts that are run.
+    """Set the target to its mean over some prompts or a corpus's file, by default those run.
 
     Where a prompt follows a template of the reference, each position gets its own mean over that
     template's prompts. The first position is neither averaged nor changed.
@@ -117,7 +121,7 @@ def replace(
     return Edit(
         f"replace by {_brief(value)}",
         target,
-        WithValue(value, lambda _, new: new),
+        WithValue(_kept(value), lambda _, new: new),
         positions,
         site,
         _flag("set", target, value),
@@ -131,7 +135,7 @@ def scale(
     return Edit(
         f"scale by {_brief(factor)}",
         target,
-        WithValue(factor, operator.mul),
+        WithValue(_kept(factor), operator.mul),
         positions,
         site,
         _flag("scale", target, factor),
@@ -145,7 +149,7 @@ def add(
     return Edit(
         f"add {_brief(vector)}",
         target,
-        WithValue(vector, operator.add),
+        WithValue(_kept(vector), operator.add),
         positions,
         site,
         _flag("add", target, vector),
@@ -165,6 +169,13 @@ def listed_edits(edits: Edit | Iterable[Edit] | None) -> list[Edit]:
     return listed
 
 
+def _kept(value: Value) -> Value:
+    """A copy, since the caller may reuse its buffer. A value that is being learned stays itself."""
+    if isinstance(value, Tensor):
+        return value if value.requires_grad else value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def _brief(value: Value) -> str:
     return f"a tensor {list(value.shape)}" if isinstance(value, Tensor | np.ndarray) else str(value)
 
@@ -178,6 +189,15 @@ def _fitted(value: Value, activations: Activations) -> Activations:
             f"An edit's value has shape {list(tensor.shape)}, which does not fit the "
             f"activations' {list(activations.shape)}."
         ) from None
+
+
+def _reference_ids(model: Decoder, reference: Prompts | Location, bos: bool | None) -> Sequences:
+    if isinstance(reference, os.PathLike) or (
+        isinstance(reference, str) and names_a_file(reference)
+    ):
+        context = min(DEFAULT_CONTEXT, model.config.context)
+        return read_reference(model, CorpusReader(reference), context, bos)
+    return encode_prompts(model, reference, bos)
 
 
 class Editor:
@@ -203,7 +223,7 @@ class Editor:
         means = {}  # one pass for each reference, however many edits share it
         averaged = [(e.change, site) for e, site, _ in placed if isinstance(e.change, Mean)]
         for key, source in {id(m.reference): m.reference for m, _ in averaged}.items():
-            reference = prompts if source is None else encode_prompts(model, source, bos)
+            reference = prompts if source is None else _reference_ids(model, source, bos)
             sites = {site for each, site in averaged if id(each.reference) == key}
             means[key] = site_means(model, sites, reference, prompts)
         for each, site, unit in placed:

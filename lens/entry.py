@@ -9,6 +9,7 @@ import torch
 
 from ..models.checkpoints.loading import AnyModel, as_decoder
 from ..models.decoder import Decoder
+from ..models.layers import without_autocast
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned", covariant=True)
@@ -35,7 +36,7 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
     return called
 
 
-def experiment(
+def takes_any_model(
     function: Callable[Concatenate[Decoder, Arguments], Returned],
 ) -> TakesAnyModel[Arguments, Returned]:
     """A `public` function whose model may also be a name or a model of `transformers`."""
@@ -46,6 +47,19 @@ def experiment(
         return function(as_decoder(model), *args, **kwargs)
 
     return called
+
+
+def experiment(
+    function: Callable[Concatenate[Decoder, Arguments], Returned],
+) -> TakesAnyModel[Arguments, Returned]:
+    """Its result states the model's dtype, so the caller's autocast must not bring in another."""
+
+    @wraps(function)
+    def called(model: Decoder, /, *args: Any, **kwargs: Any) -> Returned:
+        with without_autocast(model.device):
+            return function(model, *args, **kwargs)
+
+    return takes_any_model(called)
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,13 @@ from ..models.decoder import Decoder
 from ..models.errors import InputError
 from ..models.sites import Site, feature_axes
 from .batching import batches, watch
+from .inputs.corpus import CorpusReader
 from .inputs.prompts import Sequences
 from .showing.progress import progress
 from .templates import Fit, best_fit, find_templates
 
 MAX_MEANS_GB = 16
+MAX_REFERENCE_TOKENS = 20_000_000
 POOLED = 0  # the row of the mean over all positions
 
 
@@ -107,3 +110,28 @@ def _assign_rows(
     ]
     first_rows = {row: start for n, start in starts.items() for row in templates[n].members}
     return rows, first_rows, n_rows
+
+
+def read_reference(
+    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
+) -> list[list[int]]:
+    """Prompts are often saved one to a line, which in a corpus would run on as one paragraph."""
+    if reader.documents == "auto" and reader.has_text_files:
+        lines = _windows(model, replace(reader, documents="lines"), context, bos)
+        if find_templates(lines):
+            return lines
+    return _windows(model, reader, context, bos)
+
+
+def _windows(
+    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
+) -> list[list[int]]:
+    sequences, n_tokens = [], 0
+    for window in reader.windows(model, context, bos):
+        sequences.append(window.ids)
+        if (n_tokens := n_tokens + len(window.ids)) > MAX_REFERENCE_TOKENS:
+            raise InputError(
+                f"The reference has over {MAX_REFERENCE_TOKENS:,} tokens. A mean needs far fewer: "
+                "give a part of it."
+            )
+    return sequences

@@ -21,7 +21,7 @@ from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from ..models.watching import write_marks
 from .components import Layers, find_layers
 from .edits import Edit, Editor
-from .entry import experiment
+from .entry import takes_any_model
 from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 
 MAX_RUN_GB = 16
@@ -161,7 +161,7 @@ class Run(Records):
 torch.serialization.add_safe_globals([Run])
 
 
-@experiment
+@takes_any_model
 def run(
     model: Decoder,
     prompts: Prompts,

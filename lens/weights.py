@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
@@ -49,7 +50,11 @@ def ov_matrix(model: Decoder, head: str) -> Float[Tensor, "width width"]:
 @experiment
 @torch.no_grad()
 def project(
-    model: Decoder, vector: Float[Tensor, "..."], *, top_k: int = 10, projection: str = "raw"
+    model: Decoder,
+    vector: Float[Tensor | np.ndarray, "..."],
+    *,
+    top_k: int = 10,
+    projection: str = "raw",
 ) -> pd.DataFrame:
     """The tokens that a vector promotes most. Negate it for those that it suppresses.
 
@@ -60,7 +65,9 @@ def project(
     check_range("top_k", top_k, 1)
     if vector.shape != (model.config.width,):
         raise InputError(f"The vector has shape {list(vector.shape)}, not [{model.config.width}].")
-    vector = vector.to(model.device, torch.promote_types(model.dtype, torch.float32))
+    vector = torch.as_tensor(vector).to(
+        model.device, torch.promote_types(model.dtype, torch.float32)
+    )
     logits = model.unembed(vector) if projection == "normed" else model.project(vector)
     scores, ids = logits.float().topk(min(top_k, len(logits)))
     tokens = [model.tokenizer.vocabulary.text([token]) for token in ids.tolist()]

@@ -11,7 +11,10 @@ _CLOSES = r"<\|(?:im_end|eot_id|eom_id|end)\|>|<end_of_turn>|</s>|<｜end▁of�
 
 TURN_MARK = re.compile(f"{_OPENS}|{_CLOSES}|<s>")
 _OPENING = re.compile(_OPENS)
-_CHAT_START = re.compile(rf"\s*(?:<[^<>\s]+>\s*)?(?:{_OPENS})")  # perhaps after a BOS
+_TURN_START = re.compile(rf"\s*(?:<[^<>\s]+>\s*)?(?:{_OPENS})")  # perhaps after a BOS
+_CHAT_START = re.compile(
+    rf"\s*(?:(?:<s>|<bos>|<\|begin_of_text\|>)\s*(?:{_OPENS})|(?:{_OPENS})system\b|<\|system\|>)"
+)
 _OPEN_OR_CLOSE = re.compile(rf"(?P<opens>{_OPENS})|{_CLOSES}|<\|endoftext\|>")
 _ANY_MARK = re.compile(r"<[|｜][^<>\s]+>|<\w+_\w+>|\[/?[A-Z_]{3,}\]")
 
@@ -26,7 +29,12 @@ def is_chat(text: str, own_marks: Collection[str] = ()) -> bool:
     return bool(_OPENING.search(text)) or any(mark in text for mark in others)
 
 
+def starts_turn(text: str) -> bool:
+    return bool(_TURN_START.match(text))
+
+
 def starts_chat(text: str) -> bool:
+    """Only a chat's first turn follows a BOS, or is the system's."""
     return bool(_CHAT_START.match(text))
 
 

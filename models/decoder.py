@@ -15,7 +15,7 @@ from .call import Call, Hook
 from .config import Config
 from .errors import InputError, NotFinite
 from .ffn import FFN, MixtureOfExperts
-from .layers import Norm, multiply, norm_if, soft_cap, widened
+from .layers import Norm, multiply, norm_if, soft_cap, widened, without_autocast
 from .origin import Identity, Origin
 from .positions import sinusoids
 from .sites import Site
@@ -99,7 +99,7 @@ class Decoder(nn.Module):
         self.final_norm = norm_if(config.block != "post", config, config.width)
         self.untied_unembedding = None if config.tied else table(config.vocab_size)
         if seed is not None:
-            self._initialise(seed)
+            self._initialise(int(seed))
         self.set_origin(Origin("untrained", state="in memory"))
 
     def set_origin(self, origin: Origin, unrounded: str | None = None) -> None:
@@ -111,7 +111,11 @@ class Decoder(nn.Module):
     def origin(self) -> Origin:
         """Results of changed weights must not be filed under the checkpoint's name."""
         is_original = self._watch.is_original(list(self.parameters()))
-        return self._origin if is_original else replace(self._origin, state="modified")
+        return (
+            self._origin
+            if is_original and not self._has_hooks()
+            else replace(self._origin, state="modified")
+        )
 
     @property
     def name(self) -> str:
@@ -126,7 +130,12 @@ class Decoder(nn.Module):
             self._watch.fingerprint(weights),
             self.config.digest(),
             lambda dtype: self._watch.fingerprint(weights, getattr(torch, dtype)),
+            self._has_hooks(),
         )
+
+    def _has_hooks(self) -> bool:
+        """torch's own hooks can change what the model computes, whatever its weights."""
+        return any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
 
     def fingerprint(self) -> str:
         """A hash of the weights as stored, the same for every path, dtype and device."""
@@ -231,7 +240,8 @@ class Decoder(nn.Module):
     ) -> Float[Tensor, "*batch vocab"]:
         """The raw projection to the vocabulary, with no norm and no cap."""
         rows = self.unembedding if tokens is None else self.unembedding[tokens]
-        return multiply(widened(vectors), rows)
+        with without_autocast(self.device):
+            return multiply(widened(vectors), rows)
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:

@@ -4,6 +4,8 @@ Each computes in the type of its input. Given float32, a 16-bit model therefore 
 arithmetic, and widens its weights only while it reads them.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -19,6 +21,11 @@ _WEIGHTS_WIDENED_AT_ONCE = 2**22
 def widened(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """In at least float32."""
     return values.float() if values.itemsize < 4 else values
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def multiply(

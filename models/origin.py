@@ -68,6 +68,7 @@ class Identity:
     architecture: str  # of the settings; empty if a manifest does not state it
     # The fingerprint of the weights' bytes in a 16-bit dtype, which is asked for by name.
     rounded_fingerprint: Callable[[str], str] = field(default=lambda _: "", compare=False)
+    has_hooks: bool = False  # torch's own, on any of its modules
 
     def manifest_fields(self) -> dict[str, object]:
         return {
@@ -75,12 +76,15 @@ class Identity:
             "origin": asdict(self.origin),
             "fingerprint": self.fingerprint,
             "architecture": self.architecture,
+            **({"hooked": True} if self.has_hooks else {}),
         }
 
     def made(self, manifest: Mapping[str, Any]) -> bool:
         """Whether a stored result is this model's."""
         architectures = {self.architecture, manifest.get("architecture", "")} - {""}
         if not manifest.get("fingerprint") or len(architectures) > 1:
+            return False
+        if manifest.get("hooked") and not self.has_hooks:
             return False
         if manifest["fingerprint"] == self.fingerprint:
             return True

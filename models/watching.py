@@ -10,6 +10,7 @@ import torch
 import xxhash
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 Weights = Sequence[Float[Tensor, "..."]]
 
@@ -35,6 +36,17 @@ class Weight(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Weight, (self.detach(), self.requires_grad)
+
+
+def _count_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    """A fused optimiser's writes are not counted either."""
+    stepped = (each for group in optimiser.param_groups for each in group["params"])
+    torch.autograd.graph.increment_version(
+        [each for each in stepped if isinstance(each, Weight) and each.grad is not None]
+    )
+
+
+register_optimizer_step_post_hook(_count_step)
 
 
 def write_marks(weights: Weights) -> list[object]:

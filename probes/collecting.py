@@ -153,6 +153,8 @@ def collect(
     """
     sites = choose_sites(model.config, record, layers)
     data = list(data) if isinstance(data, Iterator) else data
+    if isinstance(data, pd.DataFrame) and len(data.columns) == 1:  # it has no labels
+        data = data.iloc[:, 0]
     if is_texts(data):
         texts = enumerate(map(scalar_text, data))  # type: ignore[arg-type]
         passages = (Passage(each, f"Text {n}", [Label((), "")]) for n, each in texts)

@@ -148,8 +148,10 @@ class Probe:
         return self.eraser.directions[self._number(label)].clone()
 
     def _number(self, label: object) -> int:
-        check_choice("label", str(label), self.labels)
-        return self.labels.index(str(label))
+        spellings = (str(label), f"{label}.0", str(label).removesuffix(".0"))  # 1 and 1.0 are one
+        name = next((each for each in spellings if each in self.labels), str(label))
+        check_choice("label", name, self.labels)
+        return self.labels.index(name)
 
     def steer(
         self, label: object = "value", strength: float = 1.0, positions: Positions = "text"

@@ -217,3 +217,26 @@ def test_out_replaces_no_file_that_is_read(command, tiny_folder, line, victim):
     refused = command(*line.split(), "--out", victim)
     assert refused.status == 2 and "--out would" in refused.err
     assert Path(victim).read_bytes() == before
+
+
+def test_an_edit_keeps_the_vector_that_it_was_given(tiny):
+    vector = torch.zeros(tiny.config.width)
+    edit = ls.add("L2RESID", vector)
+    vector[0] = 9
+    assert ls.run(tiny, "The cat", edits=edit).loss == ls.run(tiny, "The cat").loss
+
+
+def test_autocast_rounds_no_logits_and_no_experiment(tiny):
+    expected = ls.ablate(tiny, "heads", TASK)["effect"]
+    with torch.autocast("cpu"):
+        assert ls.run(tiny, "The cat").logits.dtype == torch.float32
+        assert ls.ablate(tiny, "heads", TASK)["effect"].equals(expected)
+
+
+def test_arrays_doubles_and_unlabelled_tables_are_taken(tiny, tiny_folder):
+    vector = ls.value_vector(tiny, "L1N5")
+    assert ls.project(tiny, vector.numpy()).equals(ls.project(tiny, vector))
+    double = ls.ablate(ls.load(tiny_folder, device="cpu").double(), "heads", TASK)
+    close(double["effect"].tolist(), ls.ablate(tiny, "heads", TASK)["effect"].tolist())
+    (batch,) = ls.collect(tiny, pd.DataFrame({"text": ["The cat"]}))
+    assert "".join(batch.tokens["token"]) == "The cat"

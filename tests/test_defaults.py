@@ -109,6 +109,11 @@ def test_a_head_that_only_zeros_disturb_is_set_apart(gpt2, command):
         ("for i in range(", "len", ""),
         ("x = 1\nwhile x < 10:\n    x", "+=", " "),
         ("他出生于", "1990年", ""),
+        ("import numpy as np\nimport tensor", "flow", ""),
+        ("from collections import default", "dict", ""),
+        ("It was absolutely un", "believable", ""),
+        ("The platform is called", ".NET", " "),
+        ("The crowd gave her a", "round", " "),
         ("It is a well-", "known", ""),
         ("The war ended in 19", "45", ""),
         ("It was late.", "The", " "),
@@ -137,3 +142,40 @@ def test_a_listed_answer_and_a_column_of_ids_are_the_answer(gpt2):
         ls.ablate(gpt2, "L11MLP", rows)
     with pytest.raises(ls.InputError, match="'answer' holds a list of 2 texts"):
         ls.ablate(gpt2, "L11MLP", [{"prompt": EIFFEL, "answer": ["Paris", "France"]}])
+
+
+def test_whole_numbers_lose_the_point_that_pandas_gave_them(gpt2):
+    def baseline(prompt, answer, column="answer"):
+        pd.DataFrame([{"prompt": prompt, column: answer}]).to_csv("task.csv")
+        return ls.ablate(gpt2, "L11MLP", "task.csv", answer=column, confirm=0)["baseline"][0]
+
+    assert baseline(EIFFEL, 6342.0, "correct_idx") == baseline(EIFFEL, "Paris")
+    assert baseline("World War II ended in", 1945.0) == baseline("World War II ended in", 1945)
+    web = "Blogs and wikis are part of what is called Web"
+    assert baseline(web, 2.0) == approx(log_probability(gpt2, web, f"{web} 2.0"), abs=1e-3)
+
+
+def test_the_mean_removes_an_answer_that_a_whole_template_shares(gpt2):
+    """By position, the mean of such rows is nearly each row's own activation."""
+    facts = {EIFFEL: "Paris", "Big Ben stands tall in": "London"}
+    task = [
+        {"prompt": f"{start}, {fact}", "answer": answer, "foil": foil}
+        for fact, answer in facts.items()
+        for start, foil in (("Well", "Rome"), ("So", "Berlin"), ("Yes", "Madrid"))
+    ]
+    assert ls.ablate(gpt2, "L9H8", task)["confirmed"][0]
+    assert ls.ablate(gpt2, "L9H8", task, mode="mean")["effect"][0] < -0.1
+
+
+def test_a_reference_for_the_mean_may_be_a_file(tiny):
+    Path("reference.txt").write_text("\n\n".join(TEXTS[:3]))
+    expected = ls.run(tiny, TEXTS[0], edits=ls.mean("L1H2", TEXTS[:3])).logits
+    for reference in ("reference.txt", Path("reference.txt")):
+        close(ls.run(tiny, TEXTS[0], edits=ls.mean("L1H2", reference)).logits, expected)
+
+
+def test_an_exact_answer_is_never_taken_for_a_list(tiny):
+    for prompt, answer in (("x =", " ['a']"), ('{"a": {"b": 1}', "}"), ("x =", " [1, 2]")):
+        table = ls.ablate(tiny, "L0H0", prompt=prompt, answer=answer, exact_answers=True)
+        expected = log_probability(tiny, prompt, prompt + answer)
+        assert table["baseline"][0] == approx(expected, abs=1e-3)

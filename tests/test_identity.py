@@ -147,3 +147,25 @@ def test_a_later_probe_of_fewer_layers_hides_nothing(model):
     for layers in (None, 2):
         ls.probe(model, NUMBERED_PETS, layers=layers, control=False, workspace=WORKSPACE)
     assert ls.open_probe(model, layer=0).place == "0"
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimisers_step_is_a_change(tiny_folder, fused):
+    model = ls.load(tiny_folder, device="cpu")
+    before = ls.run(model, "The cat", record=("neurons", 0))
+    ls.run(model, "The cat", grad=True).loss.backward()
+    torch.optim.AdamW(model.parameters(), fused=fused).step()
+    assert model.name.endswith("(modified)")
+    with pytest.raises(ls.InputError, match="weights"):
+        _ = before.logits
+
+
+def test_an_index_made_under_torchs_hooks_is_not_the_checkpoints(tiny_folder):
+    model = ls.load(tiny_folder, device="cpu")
+    ls.index(model, ["The cat sat"])
+    original = ls.neuron(model, "L2N0")["activation"][0]
+    with model.blocks[1].ffn.register_forward_hook(lambda _, __, output: output * 0):
+        assert ls.index(model, ["The cat sat"]).attrs["model"].endswith("(modified)")
+        assert ls.neuron(model, "L2N0")["activation"][0] != original
+    for named in (model, tiny_folder):
+        assert ls.neuron(named, "L2N0")["activation"][0] == original

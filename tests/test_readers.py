@@ -265,11 +265,14 @@ RATED = [f"review {n},{1 + n % 5}" for n in range(20)]
         [*RATED, "Total,60"],
         [*RATED, "", "Summe:,60", "Average,3.0"],
         [*RATED, ",60"],
+        ["Total,60", *RATED],
+        [*RATED, "Total reviews counted,58"],
+        [*RATED, "Overall average,3.06", "Std,1.4", "N,20"],
         [*RATED[:10], "Subtotal,30", *RATED[10:], "Subtotal,30"],
         [*RATED[:10], "text,label", *RATED[10:]],
         [*RATED[:10], "Total,30", '\ufeff"Text","Label"', *RATED[10:], "Total,30"],
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_totals_and_repeated_headers_are_no_data(lines):
     assert read("a.csv", "\n".join(["text,label", *lines])) == read(
@@ -285,7 +288,39 @@ def test_rows_that_only_resemble_a_total_or_a_header_are_data():
 
 
 def test_a_data_sets_paperwork_is_no_part_of_its_text():
-    for name in ("README.md", "LICENSE", "license.txt", "CITATION.cff", "licensed drivers.txt"):
+    paperwork = "README.md README_zh.md LICENSE license.txt CITATION.cff DATA_LICENSE CHANGES.md"
+    texts = ["copying-machines.txt", "licence-to-kill.txt", "licensed drivers.txt"]
+    for name in (*paperwork.split(), *texts):
         Path(name).write_text(name)
-    assert list(CorpusReader(".").texts()) == ["licensed drivers.txt"]
+    assert list(CorpusReader(".").texts()) == texts
     assert list(CorpusReader("README.md").texts()) == ["README.md"]
+
+
+def test_a_printed_list_is_known_in_any_row_and_a_text_that_resembles_one_stays_text():
+    content = "text,label\n\"[1, 2]\",Paris\nb,['Rome']\nc,\"('Oslo',)\"\n"
+    assert [tuple(row.values()) for row in read("a.csv", content)] == [
+        ("[1, 2]", "Paris"),
+        ("b", "Rome"),
+        ("c", "Oslo"),
+    ]
+    with pytest.raises(ls.InputError, match="row 5, the column 'label' holds a list of 2"):
+        read("a.csv", content + "d,\"['Oslo', 'Christiania']\"")
+    texts = ['{"a": 1, "b": 2}', "[1, 2, 3]"]
+    assert list(CorpusReader(texts).texts()) == texts
+
+
+def test_a_list_that_names_a_file_holds_no_texts():
+    Path("c.txt").write_text("Some text")
+    with pytest.raises(ls.InputError, match="'My Books' does not exist"):
+        CorpusReader(["c.txt", "My Books", "Old Letters"])
+
+
+def test_a_tables_texts_are_unwrapped_on_request():
+    reader = CorpusReader(pd.Series(["one\ntwo\n\nthree\nfour"]), "unwrapped")
+    assert list(reader.texts()) == ["one two\n\nthree four"]
+
+
+def test_chats_stay_whole_under_a_heading_and_apart_with_no_gap():
+    chat = "<|im_start|>system\nHelp<|im_end|>\n<|im_start|>user\nOne\n\nTwo<|im_end|>"
+    Path("a.txt").write_text(f"{chat}\n{chat}\n\nChat 3\n{chat}\n")
+    assert list(CorpusReader("a.txt").texts()) == [chat, chat, "Chat 3", chat]

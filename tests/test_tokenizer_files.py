@@ -37,6 +37,12 @@ def test_a_token_that_is_listed_beside_the_tokenizer_is_one_token(tmp_path, plac
     assert ids_of(tmp_path, text) == reference_ids(tmp_path, text)
 
 
+def test_a_token_that_is_only_named_as_special_is_one_token(tmp_path):
+    save_checkpoint("gpt2", tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", {"additional_special_tokens": ["<think>"]})
+    assert ids_of(tmp_path, "The<think>") == reference_ids(tmp_path, "The<think>")
+
+
 def test_a_vocabulary_with_its_own_marks_is_given_no_end_of_text(tmp_path):
     save_checkpoint("gpt2", tmp_path, bos_token_id=0, eos_token_id=1)
     (tmp_path / "tokenizer.json").unlink()

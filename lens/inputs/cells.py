@@ -13,7 +13,8 @@ from ...models.errors import InputError
 from ...models.tokenizer import whole_characters
 
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?""")
-_WRITTEN_LIST = re.compile(rf"\[\s*(?:(?>{_ITEM.pattern})[,\s]*)+\]")
+_ITEMS = rf"\s*(?:(?>{_ITEM.pattern})[,\s]*)+"
+_WRITTEN_LIST = re.compile(rf"\[{_ITEMS}\]|\((?=['\"].*,){_ITEMS}\)")
 _WRITTEN_RECORDS = re.compile(r"""\[?\s*\{\s*(['"])\w+\1\s*:.*\}\s*\]?""", re.DOTALL)
 
 
@@ -35,12 +36,14 @@ def is_structured(cell: Any) -> bool:
 
 def written_value(cell: Any) -> Any:
     """The list or record of which a cell is the printed form, as CSV gets them from pandas."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{", "(")):
         return cell
     if _WRITTEN_LIST.fullmatch(cell.strip()):
         with suppress(SyntaxError, ValueError):
             return [ast.literal_eval(item) for item in _ITEM.findall(cell)]
-    return {"written": cell} if _WRITTEN_RECORDS.fullmatch(cell.strip()) else cell
+    is_closed = cell.rstrip()[-1] == {"[": "]", "{": "}"}.get(cell.lstrip()[0])
+    is_whole = is_closed and cell.count("{") <= cell.count("}")
+    return {"written": cell} if is_whole and _WRITTEN_RECORDS.fullmatch(cell.strip()) else cell
 
 
 def scalar_text(cell: Any) -> str:
@@ -73,4 +76,7 @@ def cell_text(cell: Any, place: str, column: str) -> str:
         problem = f"a list of {len(items)} texts. Give one text in each cell"
     else:
         return scalar_text(items[0])
-    raise InputError(f"In {place}, the column {column!r} holds {problem}.")
+    raise InputError(
+        f"In {place}, the column {column!r} holds {problem}. A text that only looks so stays text "
+        "in JSON Lines."
+    )

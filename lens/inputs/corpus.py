@@ -18,12 +18,14 @@ from .formats.in_memory import is_texts
 from .prompts import check_fits
 from .tables import Table, is_path, is_table_file, read_rows, source_name
 from .text_files import DOCUMENT_KINDS, read_documents
+from .wrapping import all_joined
 
 log = logging.getLogger(__name__)
 
 Corpus = Table  # or a list of tables, of text files and folders, or of texts
 MAX_TOKENS = 500_000_000
 MARGIN = 4  # a character has at most this many tokens
+_MOST_PATHS_TYPED = 20  # in a longer list, a text such as "data" may name a folder by chance
 _CHARACTERS_PER_TOKENISATION = 200_000
 
 
@@ -120,7 +122,8 @@ class CorpusReader:
             return conll.read_texts(source)
         if is_path(source) and not is_table_file(source):
             return read_documents(source, self.documents)
-        return (row.cells[self.text] for row in read_rows(source, [self.text]))
+        texts = (row.cells[self.text] for row in read_rows(source, [self.text]))
+        return map(all_joined, texts) if self.documents == "unwrapped" else texts
 
 
 def _lists_sources(corpus: Any) -> bool:
@@ -131,6 +134,8 @@ def _lists_sources(corpus: Any) -> bool:
         return True
     if not is_texts(corpus):
         return not any(isinstance(each, dict) for each in corpus)
+    if len(corpus) <= _MOST_PATHS_TYPED and any(os.path.exists(str(each)) for each in corpus):  # noqa: PTH110 (long text is no error)
+        return True
     texts = [each for each in corpus if not (isinstance(each, str) and names_a_file(each))]
     is_prose = any(" " in str(text) or not str(text).isascii() for text in texts)
     return not (is_prose and len(texts) > len(corpus) / 2)

@@ -21,8 +21,10 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens")
 _READ_SUFFIXES = (*_TEXT_SUFFIXES, *TABLE_SUFFIXES, *conll.SUFFIXES)
 # What describes a data set, and is no part of its text.
 _PAPERWORK = re.compile(
-    r"(?:read_?me|licen[cs]e|copying|citation|dataset_(?:infos?|dict|card)|(?:md5|sha\d+)sums?)"
-    r"(?:[-.][\w.-]*)?|(?-i:(?:NOTICE|AUTHORS|CHANGELOG|CONTRIBUTING|CREDITS)(?:\.\w+)?)",
+    r"(?:read_?me|licen[cs]e(?: agreement)?|copying|citation|dataset_(?:infos?|dict|card)"
+    r"|(?:md5|sha\d+)sums?)(?:[-_](?:mit|apache|cc|bsd|l?gpl|data|code)[-\w]*|[-_][a-z]{2})?(?:\.\w+)*"
+    r"|(?-i:[\w-]*(?:README|LICEN[CS]E)[\w.-]*"
+    r"|(?:NOTICE|AUTHORS|CHANGES|CHANGELOG|CONTRIBUTING|CREDITS)(?:\.\w+)?)",
     re.IGNORECASE,
 )
 
@@ -57,7 +59,8 @@ def files_of(source: Location) -> list[Location]:
 def _local_files(source: Location) -> Iterator[str]:
     folder = Path(source).expanduser()
     if not os.fspath(source) or not os.path.exists(folder):  # noqa: PTH110 (long text is no error)
-        raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.")
+        advice = "" if isinstance(source, os.PathLike) else " If it is a text, give it in a Series."
+        raise InputError(f"The corpus {os.fspath(source)[:200]!r} does not exist.{advice}")
     check_not_output(folder)
     if not folder.is_dir():
         yield os.fspath(source)

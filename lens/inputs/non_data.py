@@ -3,7 +3,9 @@
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ...models.errors import InputError, excerpt
@@ -11,13 +13,16 @@ from .formats.header import column_key
 
 log = logging.getLogger(__name__)
 
-_SUMMARY_WORD = re.compile(
+_SUMMARY = (
     r"(?:grand |sub-?)?(?:totals?|totale|totaal|sum|summe|gesamt|suma|итого|合计|总计|合計|average"
-    r"|avg|mean|median|count|min|max|mittelwert|moyenne|平均)(?: \w+)?:?",
-    re.IGNORECASE,
+    r"|avg|mean|median|count|n|min|max|std|stdev|sd|variance|mittelwert|moyenne|平均)"
 )
+_SUMMARY_WORD = re.compile(rf"(?:overall )?{_SUMMARY}(?: \w+)?[.:]?", re.IGNORECASE)
+_SUMMARY_PHRASE = re.compile(rf"(?:\w+ ){{0,2}}(?:{_SUMMARY}|number of)\b.*", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d[\d.,\s]{0,30}%?")
 _FEWEST_ROWS, _FEWEST_WITHOUT_WORD, _VALUES_REMEMBERED = 3, 10, 10_000
+_ROWS_READ_AHEAD = 50
+_OUTSIZED = 3  # times the largest of the others
 
 
 class RawRow(NamedTuple):
@@ -29,15 +34,16 @@ class RawRow(NamedTuple):
 def only_data(rows: Iterable[RawRow]) -> Iterator[RawRow]:
     """A row that only looks like a total is held back, and given up if its table ends there."""
     section, held = _Section(), list[RawRow]()
-    for row in rows:
+    for row, is_outsized in _marking_outsized_totals(iter(rows)):
         if _is_header(row):  # files were joined here
+            log.info("%s, repeats the header and is left out", row.place)
             _report(held)
             section, held = _Section(), []
             continue
         is_named, is_sum = section.is_named_summary(row), section.is_sum(row)
-        if is_named and (is_sum or held or section.is_unlike(row)):
+        if is_outsized or (is_named and (is_sum or held or section.is_unlike(row))):
             held.append(row)
-            section.is_totalled |= is_sum
+            section.is_totalled |= is_sum or is_outsized
         elif is_sum and section.n_rows >= _FEWEST_WITHOUT_WORD:
             held.append(row)
         else:
@@ -49,6 +55,27 @@ def only_data(rows: Iterable[RawRow]) -> Iterator[RawRow]:
                 yield each
             held = []
     _report(held)
+
+
+def _marking_outsized_totals(rows: Iterator[RawRow]) -> Iterator[tuple[RawRow, bool]]:
+    """A total above its rows has none before it to be checked against, but it dwarfs the next."""
+    largest, n_others = defaultdict[str, float](float), 0
+    while some := list(islice(rows, _ROWS_READ_AHEAD)):
+        named = [_is_named(row, _SUMMARY_PHRASE) for row in some]
+        others = [row for row, is_named in zip(some, named, strict=True) if not is_named]
+        n_others += len(others)
+        for column, value in chain.from_iterable(map(_numbers, others)):
+            largest[column] = max(largest[column], abs(value))
+        for row, is_named in zip(some, named, strict=True):
+            values = _numbers(row) if is_named and n_others >= _FEWEST_WITHOUT_WORD else ()
+            yield row, any(abs(value) > _OUTSIZED * largest[name] > 0 for name, value in values)
+
+
+def _is_named(row: RawRow, name: re.Pattern[str]) -> bool:
+    """One cell such as `Total`, and numbers beside it."""
+    filled = [cell.strip() for cell in map(_short_text, row.cells.values()) if cell.strip()]
+    words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
+    return len(words) == 1 < len(filled) and bool(name.fullmatch(words[0]))
 
 
 def _report(totals: list[RawRow]) -> None:
@@ -94,11 +121,7 @@ class _Section:
                 self._seen.add((column, value))
 
     def is_named_summary(self, row: RawRow) -> bool:
-        """One word such as `Total`, and numbers beside it."""
-        filled = [cell.strip() for cell in map(_short_text, row.cells.values()) if cell.strip()]
-        words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
-        has_shape = len(words) == 1 < len(filled) and self.n_rows >= _FEWEST_ROWS
-        return has_shape and bool(_SUMMARY_WORD.fullmatch(words[0]))
+        return self.n_rows >= _FEWEST_ROWS and _is_named(row, _SUMMARY_WORD)
 
     def is_sum(self, row: RawRow) -> bool:
         return any(

@@ -1,7 +1,8 @@
 """The one reader of tables, for tasks, corpora and probe data. Every cell is read as text."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeGuard
 
 import pandas as pd
@@ -10,13 +11,14 @@ from ..results.workspace import Location
 from .cells import cell_text, is_structured, plain_value, scalar_text, written_value
 from .formats import arrow, json_rows, workbooks
 from .formats.header import Record, match_columns
-from .formats.in_memory import memory_records
+from .formats.in_memory import is_texts, memory_records
 from .formats.separated import separated_records
 from .non_data import RawRow, only_data
 from .sources import file_type
 
 Table = Location | pd.DataFrame | Iterable[Any]
 TABLE_SUFFIXES = (".csv", ".tsv", *json_rows.SUFFIXES, *arrow.SUFFIXES, *workbooks.SUFFIXES)
+_ROWS_THAT_TELL = 20
 
 
 class Row(NamedTuple):
@@ -44,27 +46,36 @@ def read_rows(
     required: Sequence[str],
     optional: Sequence[str] = (),
     parallel: Sequence[str] = (),
+    as_written: Collection[str] = (),
 ) -> Iterator[Row]:
     """Stream the rows that hold data. Column names match in any letter case and spacing.
 
     A file without a header has the columns 1, 2, and so on. Where the `parallel` columns all hold
-    lists, as words and their tags do, they come as `lists`.
+    lists, as words and their tags do, they come as `lists`. A text in a column `as_written` is
+    never taken for a printed list.
     """
-    # JSON, Parquet and Arrow have lists of their own, so there a text with brackets is a text.
-    has_types = is_path(source) and file_type(source) in json_rows.SUFFIXES + arrow.SUFFIXES
-    is_written: dict[str, bool] = {}
-    for place, record, wanted in only_data(_raw_rows(source, required, optional)):
+    rows = only_data(_raw_rows(source, required, optional))
+    first_rows = list(islice(rows, _ROWS_THAT_TELL))
+    printed = _may_hold_printed_lists(source, first_rows, required[0]) - {*as_written}
+    for place, record, wanted in chain(first_rows, rows):
         values = {name: plain_value(record[own]) for name, own in wanted.items()}
-        for name, value in () if has_types else values.items():
-            if name not in is_written:  # the first row tells
-                is_written[name] = is_structured(written_value(value))
-            values[name] = written_value(value) if is_written[name] else value
+        values |= {name: written_value(values[name]) for name in printed & values.keys()}
         lists = None
         if parallel and all(isinstance(values[name], list) for name in parallel):
             lists = {name: [cell_text(v, place, name) for v in values[name]] for name in parallel}
             values |= dict.fromkeys(parallel, "")
         cells = {name: cell_text(value, place, name) for name, value in values.items()}
         yield Row(place, dict.fromkeys(optional, "") | cells, lists)
+
+
+def _may_hold_printed_lists(source: Table, rows: list[RawRow], running_text: str) -> set[str]:
+    """CSV has no lists, so pandas prints them. Running text counts only if most of it looks so."""
+    has_types = is_path(source) and file_type(source) in json_rows.SUFFIXES + arrow.SUFFIXES
+    if has_types or is_texts(source):
+        return set()
+    texts = [row.cells[row.wanted[running_text]] for row in rows]
+    is_printed = sum(is_structured(written_value(text)) for text in texts) > len(texts) / 2
+    return {name for row in rows for name in row.wanted if is_printed or name != running_text}
 
 
 def _raw_rows(source: Table, required: Sequence[str], optional: Sequence[str]) -> Iterator[RawRow]:

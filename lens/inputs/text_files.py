@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from ...models.chats import is_inside_turn, starts_chat
+from ...models.chats import is_inside_turn, starts_chat, starts_turn
 from ...models.tokenizer import MAX_CHARACTERS
 from ..results.workspace import Location
 from .sources import open_text
@@ -28,9 +28,11 @@ def _blocks(lines: Iterable[str], kind: str) -> Iterator[list[str]]:
     block: list[str] = []
     length, is_chat, is_in_turn = 0, False, False
     for line in lines:
-        if kind == "auto" and starts_chat(line) and (not block or block[-1].isspace()):
-            yield block
-            block, length, is_chat = [], 0, True
+        if kind == "auto" and starts_turn(line):
+            if not block or block[-1].isspace() or (starts_chat(line) and not is_in_turn):
+                yield block
+                block, length = [], 0
+            is_chat = True
         is_in_turn = is_chat and is_inside_turn(line, is_in_turn)
         block.append(line)
         length += len(line)
@@ -58,7 +60,7 @@ def _up_to_a_limit(texts: Iterable[str]) -> Iterator[str]:
 
 
 def _is_kept_as_it_is(text: str) -> bool:
-    return len(text) > MAX_CHARACTERS or starts_chat(text)
+    return len(text) > MAX_CHARACTERS or any(map(starts_turn, text.split("\n")))
 
 
 def _as_written(lines: list[str]) -> str:

@@ -47,6 +47,10 @@ def joined(lines: Lines) -> str:
     return "".join([*filled[:1], *(_glue(*pair) + pair[1] for pair in pairwise(filled))])
 
 
+def all_joined(text: str) -> str:
+    return "\n\n".join(joined(each.split("\n")) for each in re.split(r"\n\s*\n", text))
+
+
 def _glue(line: str, following: str) -> str:
     is_hyphenated = bool(re.search(r"\w(?:-|--|—)$", line[-3:]))
     return "" if is_hyphenated or is_unspaced(line[-1]) or is_unspaced(following[0]) else " "

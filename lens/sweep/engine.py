@@ -69,7 +69,7 @@ class Sweep:
             for tree in pack(model, self.examples):
                 base, rows = BaseRun(model, tree, in_float32), torch.tensor(tree.rows)
                 score = scorer(model, tree, self.metric, base.final)
-                scores.base[rows] = score(base.final)[0].cpu()
+                scores.base[rows] = score(base.final)[0].float().cpu()
                 size = sum(self.examples[row].length for row in tree.rows)
                 if not groups or not base.edited.any():
                     scores.edited[:, rows] = scores.base[rows]
@@ -80,6 +80,6 @@ class Sweep:
                     numbers = batch.tolist()
                     edits = EditBatch(base, [groups[n] for n in numbers], replacements)
                     final = edits.run([starts[n] for n in numbers])
-                    scores.edited[batch[:, None], rows] = score(final).cpu()
+                    scores.edited[batch[:, None], rows] = score(final).float().cpu()
                     advance(int(costs[batch].sum()) * size)
         return scores

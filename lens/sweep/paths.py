@@ -68,14 +68,14 @@ def _path_scores(
             base = BaseRun(model, tree, in_float32, frozen)
             rows, done = torch.tensor(tree.rows), 0
             score = scorer(model, tree, sweep.metric, base.final)
-            scores.base[rows] = score(base.final)[0].cpu()
+            scores.base[rows] = score(base.final)[0].float().cpu()
             replacements = replacements_for(model, tree, sent_at, {}, in_float32)
             size = sweep.batch_size(tree)
             for _, group in groupby(senders, lambda head: head.layer):
                 heads = list(group)
                 for batch in (heads[at : at + size] for at in range(0, len(heads), size)):
                     final = _run_paths(base, batch, replacements, frozen, receiver)
-                    scores.edited[done : done + len(batch), rows] = score(final).cpu()
+                    scores.edited[done : done + len(batch), rows] = score(final).float().cpu()
                     done += len(batch)
                     advance(len(batch) * len(rows))
     return scores

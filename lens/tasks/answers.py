@@ -12,25 +12,26 @@ _PLAIN_WORD_END = re.compile(r"(?:^|\s)[\"“‘(]?[^\W\d_]+(?:['’-][^\W\d_]+)
 
 
 def spellings(prompt: str, answer: str) -> tuple[str, str]:
-    """The answer as prose would space it, and the other way if the text may be meant so.
-
-    After a plain word the first is safe. In code, among digits or between scripts it is a guess.
-    """
+    """The answer as prose would space it, and the other way if the text may be meant so."""
     answer = answer.rstrip(" \t\xa0") or answer  # padding in a cell would be scored as a token
     if prompt.endswith(" ") and answer.strip(" "):
         answer = answer.removeprefix(" ")
     usual = spaced(prompt, answer)
-    if prompt[-1].isspace() or answer[0].isspace() or _is_safe(prompt, answer[0]):
+    is_settled = prompt[-1].isspace() or answer[0].isspace() or answer in (".", ",")
+    if is_settled or (is_unspaced(prompt[-1]) and is_unspaced(answer[0])):
         return usual, usual
     return usual, " " + answer if usual == answer else answer
 
 
-def _is_safe(prompt: str, first: str) -> bool:
-    if is_unspaced(prompt[-1]) or is_unspaced(first):
-        return is_unspaced(prompt[-1]) and is_unspaced(first)
+def reads_as_prose(prompt: str, answer: str) -> bool:
+    """A word after a plain word nearly always has a space. In code, among digits or between
+    scripts, either spelling is a guess."""
+    first = answer.lstrip()[:1]
+    if not first.isalnum() or is_unspaced(prompt[-1]) or is_unspaced(first):
+        return False
     if unicodedata.name(first, "").startswith("HANGUL"):  # its particles join the word before
         return False
-    return bool(_PLAIN_WORD_END.search(prompt[-100:])) and (first.isalnum() or first in ".,")
+    return bool(_PLAIN_WORD_END.search(prompt[-100:]))
 
 
 def occurrences(part: str, text: str) -> list[tuple[int, int]]:

@@ -19,7 +19,7 @@ from ...models.errors import InputError
 from ..inputs.tables import Row
 from ..sweep.engine import Sweep
 from ..sweep.tree import Branch, Example
-from .answers import spellings, split_answers
+from .answers import reads_as_prose, spellings, split_answers
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ Answers = Sequence[str | int]  # the answer and any foil, as exact text or as to
 _NAMES_IDS = re.compile(r"(?:^|[_\s.-])(?i:idx|ids?|index|indices)$|[a-z]I[dD][xs]?$")
 _SMALLEST_WORD_ID = 256  # below this lie single bytes, and the numbers of choices or of years
 _ROWS_ASKED, _CLEAR_LEAD = 16, 3.0  # in nats
+_PROSE_LEAD = 6.0  # `import tensor` + `flow` has over 11, and `He walked in` + `to` has less
+_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,9})(?:\.0)?\s*")
 
 
 def read_answers(
@@ -39,12 +41,29 @@ def read_answers(
     written = [[row.cells[role] for role in roles] for row in rows]
     if exact:
         return [*written]
-    if all(re.fullmatch(r"\s*[0-9]{1,9}\s*", cell) for cells in written for cell in cells):
-        ids = [[int(cell) for cell in cells] for cells in written]
+    numbers = [[_WHOLE_NUMBER.fullmatch(cell) for cell in cells] for cells in written]
+    if all(map(all, numbers)):
+        digits = [[match[1] for match in matches if match] for matches in numbers]
+        ids = [list(map(int, cells)) for cells in digits]
         if _are_token_ids(model, prompts, ids, columns["answer"], bos):
             log.info("The column %r is read as this model's token ids", columns["answer"])
             return [*ids]
+        if _has_stray_points(model, prompts, written, bos):
+            log.info("The column %r is read as whole numbers, without `.0`", columns["answer"])
+            written = digits
     return _likelier_spellings(model, prompts, written, bos)
+
+
+def as_prose(rows: list[Row]) -> list[Answers]:
+    """For rows whose spelling is known to be the usual one."""
+    return [
+        [
+            spellings(cells["prompt"], cells[role])[0]
+            for role in ("answer", "foil")
+            if cells.get(role)
+        ]
+        for _, cells, _ in rows
+    ]
 
 
 def _likelier_spellings(
@@ -62,14 +81,35 @@ def _likelier_spellings(
     questions = [(prompts[row], [*usual, *other]) for row, (usual, other) in doubtful.items()]
     # An answer and its foil are spelled alike, so their probabilities count together.
     scores = _log_probabilities(model, questions, bos).unflatten(1, (2, -1)).logsumexp(dim=2)
-    for row, is_other in zip(doubtful, (scores[:, 1] > scores[:, 0]).tolist(), strict=True):
-        chosen[row] = doubtful[row][is_other]
-    log.info(
-        "In %d rows the model says whether a space comes before the answer. It does in %d.",
-        len(doubtful),
-        sum(str(chosen[row][0]).startswith(" ") for row in doubtful),
-    )
+    plainly_expected = _PROSE_LEAD - 1 - math.log(model.config.vocab_size)
+    changed = []
+    for row, (as_usual, as_other) in zip(doubtful, scores.tolist(), strict=True):
+        if reads_as_prose(prompts[row], written[row][0]):
+            as_usual = max(as_usual + _PROSE_LEAD, plainly_expected)
+        if as_other > as_usual:
+            chosen[row] = doubtful[row][1]
+            changed.append(prompts[row][-20:] + str(chosen[row][0]))
+    if changed:
+        log.info(
+            "In %d rows the model expects other spacing than prose has, as in %r",
+            len(changed),
+            changed[0],
+        )
     return chosen
+
+
+def _has_stray_points(
+    model: Decoder, prompts: list[str], written: list[list[str]], bos: bool | None
+) -> bool:
+    """pandas writes 1945 as `1945.0` once its column has had a gap. `Web 2.0` is meant so."""
+    if not all(cell.strip().endswith(".0") for cells in written for cell in cells):
+        return False
+    questions: list[tuple[str, Answers]] = []
+    for prompt, cells in zip(prompts[:_ROWS_ASKED], written, strict=False):
+        answer = spellings(prompt, cells[0])[0]
+        questions.append((prompt, [answer, answer.removesuffix(".0")]))
+    with_point, without = _log_probabilities(model, questions, bos).mean(dim=0).tolist()
+    return bool(without > with_point + _CLEAR_LEAD)
 
 
 def _are_token_ids(

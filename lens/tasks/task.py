@@ -24,7 +24,7 @@ from ..positions import NAMED_POSITIONS, Positions, check_positions, select_posi
 from ..sweep.tree import Branch, Example
 from .answers import occurrences, split_answers
 from .generators import GENERATORS
-from .readings import Answers, read_answers
+from .readings import Answers, as_prose, read_answers
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +101,10 @@ def read_task(
     elif isinstance(task, str) and task in PUBLIC_TASKS:
         table = PUBLIC_TASKS[task]()
         table.attrs["name"] = name
-        read = _read_table(table, columns, span, rows or PUBLIC_ROWS)
+        read = _read_table(table, columns, span, rows or PUBLIC_ROWS, exact_answers)
         n_rows = len(read)
     elif not is_path(task) or is_on_hub(task) or Path(task).expanduser().exists():
-        read = _read_table(task, columns, span, rows)
+        read = _read_table(task, columns, span, rows, exact_answers)
         n_rows = len(read)
     else:
         raise InputError(
@@ -120,7 +120,10 @@ def read_task(
         )
     if "answer" in read[0].cells:
         names = {"answer": columns.answer, "foil": columns.foil or "foil"}
-        answers = read_answers(model, read, names, exact_answers, bos)
+        if is_built_in and not exact_answers:
+            answers = as_prose(read)
+        else:
+            answers = read_answers(model, read, names, exact_answers, bos)
         examples = [_encode(model, *pair, bos) for pair in zip(read, answers, strict=True)]
     else:
         examples = [_encode_years(model, row, bos) for row in read]
@@ -204,13 +207,17 @@ def _generate(model: Decoder, name: str, n_rows: int, seed: int) -> list[Row]:
     return [Row(f"{name}, row {n}", cells) for n, cells in enumerate(distinct.values(), 1)]
 
 
-def _read_table(table: Table, columns: Columns, span: str | None, rows: int | None) -> list[Row]:
+def _read_table(
+    table: Table, columns: Columns, span: str | None, rows: int | None, is_exact: bool
+) -> list[Row]:
     named = {role: name for role, name in asdict(columns).items() if name}
     named |= {span: span} if span and span not in named else {}
     optional = [role for role in ("foil", "corrupted") if role not in named]
     names = named | {role: role for role in optional}
     try:
-        found = _at_most(read_rows(table, list(named.values()), optional), rows, source_name(table))
+        as_written = list(names.values()) if is_exact else []
+        every = read_rows(table, list(named.values()), optional, as_written=as_written)
+        found = _at_most(every, rows, source_name(table))
     except MissingColumn as error:
         raise InputError(f"{error} Name them with `--prompt`, `--answer` and `--foil`.") from error
     read = [Row(at, {role: cells[name] for role, name in names.items()}) for at, cells, _ in found]

@@ -114,6 +114,8 @@ def _read(
 
 def _copy_of(model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Decoder:
     """Through files, since `transformers` alone knows how its layout in memory maps to them."""
+    if isinstance(model, Decoder):
+        raise InputError("This model is loaded already. `model.to(...)` moves or converts it.")
     if not hasattr(model, "save_pretrained"):
         raise InputError(f"A {type(model).__name__} is not a `transformers` model.")
     if getattr(model, "peft_config", None):
@@ -129,6 +131,7 @@ def _copy_of(model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtyp
         files = CheckpointFiles(folder)
         text_files = CheckpointFiles(source) if tokenizer is None and source else files
         origin = Origin(source or type(model).__name__, state="in memory")
+        files.name = f"This {type(model).__name__}"  # for messages
         return _read(files, read_tokenizer(text_files), device, dtype, origin)
 
 

@@ -91,6 +91,13 @@ def _add_listed_tokens(
             raise ValueError(f"{token['content']!r} is listed as {number}, but is {found}.")
     others = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     others = others.values() if isinstance(others, dict) else others
+    for spelling in map(_spelling, others):  # `transformers` numbers new ones in turn
+        if (
+            spelling
+            and backend.token_to_id(spelling) is None
+            and backend.get_vocab_size() < vocab_size
+        ):
+            backend.add_special_tokens([spelling])
     _mark_special(backend, [*map(_spelling, [*map(settings.get, _ROLES), *others])])
 
 
