@@ -13,9 +13,9 @@ import torch
 import transformers
 
 import layerscope as ls
+from layerscope.data.labelled.passages import SAMPLES
 from layerscope.models.layers import Linear
 from layerscope.models.products import linear
-from layerscope.probes.data.labelled import SAMPLES
 
 GPT2 = "openai-community/gpt2"
 # The public data of the docs' figures, if this names a folder that holds it.

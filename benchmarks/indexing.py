@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 import layerscope as ls
+from layerscope.data.corpus import CorpusReader
 from layerscope.lens.batching import batches, watch
 from layerscope.lens.index.scanning import Scan
 from layerscope.lens.index.tokens import CorpusTokens
-from layerscope.lens.inputs.corpus import CorpusReader
 from layerscope.lens.recording import choose_sites
 
 from .harness import CORPUS, GPT2, check_agreement, report, timed, timed_products

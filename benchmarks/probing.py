@@ -11,9 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import layerscope as ls
-from layerscope.probes.data.reading import Reading
-from layerscope.probes.fitting.basis import Basis
-from layerscope.probes.fitting.logistic import LogisticFitter
+from layerscope.data.labelled.reading import Reading
+from layerscope.probes.linear.fitting.basis import Basis
+from layerscope.probes.linear.fitting.logistic import LogisticFitter
 
 from .harness import DATA, GPT2, Cost, check_agreement, report, timed
 from .recording import readers

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import layerscope as ls
-from layerscope.lens.inputs.corpus import CorpusReader
+from layerscope.data.corpus import CorpusReader
 
 from .harness import CORPUS, GPT2, check_agreement, load_peer, report, timed, timed_products
 

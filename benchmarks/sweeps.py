@@ -9,10 +9,10 @@ import pandas as pd
 import torch
 
 import layerscope as ls
+from layerscope.data.corpus import CorpusReader
+from layerscope.data.labelled.passages import SAMPLES
+from layerscope.lens.causal.tasks.task import Columns, read_task
 from layerscope.lens.components import Component
-from layerscope.lens.inputs.corpus import CorpusReader
-from layerscope.lens.tasks.task import Columns, read_task
-from layerscope.probes.data.labelled import SAMPLES
 
 from .harness import GPT2, check_agreement, load_peer, report, save_llama, timed, timed_products
 

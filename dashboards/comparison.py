@@ -3,11 +3,12 @@
 import pandas as pd
 import streamlit as st
 
-from ..lens.edits import Edit
-from ..lens.logit_lens import logit_lens
-from ..lens.showing import markup
-from ..lens.steering import generate
-from ..models.decoder import Decoder
+from layerscope.lens.edits import Edit
+from layerscope.lens.generating import generate
+from layerscope.lens.inspection.logit_lens import logit_lens
+from layerscope.models.decoder import Decoder
+from layerscope.results import markup
+
 from . import html
 from .view import View
 from .widgets import footer

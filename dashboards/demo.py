@@ -4,14 +4,15 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from ..lens.ablation import ablate
-from ..lens.defaults import DEFAULT_WORKSPACE
-from ..lens.entry import experiment
-from ..lens.index.building import index
-from ..lens.results.workspace import Location, Workspace, dtype_name
-from ..models.decoder import Decoder
-from ..probes.data.labelled import SAMPLES
-from ..probes.probing import probe
+from layerscope.data.labelled.passages import SAMPLES
+from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.lens.causal.ablation import ablate
+from layerscope.lens.entry import experiment
+from layerscope.lens.index.building import index
+from layerscope.models.decoder import Decoder
+from layerscope.probes.linear.probing import probe
+from layerscope.results.workspace import Location, Workspace, dtype_name
+
 from . import server
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 import pandas as pd
 
-from ..lens.components import Component
-from ..lens.showing import markup
+from layerscope.lens.components import Component
+from layerscope.results import markup
 
 STYLE = f"""<style>{markup.TOKEN_STYLE}
 .ls-table {{ border-collapse: collapse; width: 100%; font-size: .9rem; }}

@@ -10,9 +10,10 @@ from pathlib import Path
 import pandas as pd
 import streamlit as st
 
-from ..lens.inputs.tables import TABLE_SUFFIXES
-from ..lens.results.workspace import Result
-from ..lens.showing.progress import reporting_to
+from layerscope.data.tables import TABLE_SUFFIXES
+from layerscope.results.progress import reporting_to
+from layerscope.results.workspace import Result
+
 from .view import without_input_folder
 from .widgets import message
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import streamlit as st
 
-from ..lens.results.workspace import Workspace
-from ..models.config import DEFAULT_MODEL
+from layerscope.models.config import DEFAULT_MODEL
+from layerscope.results.workspace import Workspace
+
 from .html import STYLE
 from .view import View
 from .widgets import NEXT_PAGE, section

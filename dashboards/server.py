@@ -7,9 +7,9 @@ import sys
 import time
 from pathlib import Path
 
-from ..lens.defaults import DEFAULT_PORT, DEFAULT_WORKSPACE
-from ..lens.showing.display import NEGATIVE
-from ..models.errors import InputError, check_range
+from layerscope.defaults import DEFAULT_PORT, DEFAULT_WORKSPACE
+from layerscope.models.errors import InputError, check_range
+from layerscope.results.display import NEGATIVE
 
 _HOST = "127.0.0.1"
 # Flags outrank Streamlit's config files and environment variables.

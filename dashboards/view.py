@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import streamlit as st
 
-from ..lens.index.reading import NeuronIndex
-from ..lens.index.searching import Finder
-from ..lens.results.identifying import identify
-from ..lens.results.replacing import write_whole
-from ..lens.results.reproducing import model_flags
-from ..lens.results.workspace import Result, Workspace
-from ..models.checkpoints.files import files_stamp, held_folder
-from ..models.errors import InputError
-from ..models.origin import Identity, Origin
+from layerscope.lens.index.reading import NeuronIndex
+from layerscope.lens.index.searching import Finder
+from layerscope.models.checkpoints.files import files_stamp, held_folder
+from layerscope.models.errors import InputError
+from layerscope.models.origin import Identity, Origin
+from layerscope.results.identifying import identify
+from layerscope.results.replacing import write_whole
+from layerscope.results.reproducing import model_flags
+from layerscope.results.workspace import Result, Workspace
 
 if TYPE_CHECKING:
-    from ..models.decoder import Decoder
+    from layerscope.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def without_input_folder(text: str) -> str:
 
 @st.cache_resource(max_entries=3, show_spinner="Loading the model")
 def _loaded(origin: Origin, device: str | None, dtype: str) -> tuple["Decoder", Identity]:
-    from ..models.checkpoints.loading import load
+    from layerscope.models.checkpoints.loading import load
 
     model = load(origin.source, revision=origin.revision, device=device, dtype=dtype)
     if device == "meta":

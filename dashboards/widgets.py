@@ -10,11 +10,12 @@ from urllib.parse import parse_qsl
 import pandas as pd
 import streamlit as st
 
-from ..lens.results.export import FORMATS
-from ..lens.results.reproducing import command_for
-from ..lens.results.workspace import Result
-from ..lens.showing import charts, markup
-from ..models.errors import InputError, excerpt
+from layerscope.models.errors import InputError, excerpt
+from layerscope.results import charts, markup
+from layerscope.results.export import FORMATS
+from layerscope.results.reproducing import command_for
+from layerscope.results.workspace import Result
+
 from .view import View, without_input_folder
 
 NEXT_PAGE = "next-page"

@@ -1,1 +1,1 @@
-"""Looking and intervening: recording, edits, sweeps, the neuron index and the workspace."""
+"""Running and editing a model, and what is measured that way."""

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from ..models.call import Activations
-from ..models.decoder import Decoder
-from ..models.errors import check_range
-from ..models.sites import Site
-from .inputs.prompts import Sequences, pad
+from layerscope.data.prompts import Sequences, pad
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import check_range
+from layerscope.models.sites import Site
 
 # Matrix products reach their full rate by this many rows, and larger batches fall out of cache.
 _USEFUL_TOKENS = {"cpu": 1024}

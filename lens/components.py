@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..models.config import Config
-from ..models.errors import InputError, excerpt
-from ..models.sites import Site, check_layer
+from layerscope.models.config import Config
+from layerscope.models.errors import InputError, excerpt
+from layerscope.models.sites import Site, check_layer
 
 Layers = str | int | np.integer | Iterable[int | np.integer] | None
 

@@ -12,19 +12,20 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from ..models.call import Activations
-from ..models.config import Config
-from ..models.decoder import Decoder
-from ..models.errors import InputError
-from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
+from layerscope.data.corpus import CorpusReader
+from layerscope.data.corpus_files import names_a_file
+from layerscope.data.prompts import Prompts, Sequences, encode_prompts, pad
+from layerscope.defaults import A_MASK, DEFAULT_CONTEXT
+from layerscope.models.call import Activations
+from layerscope.models.config import Config
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
+from layerscope.results.workspace import Location
+
 from .components import find_component
-from .defaults import A_MASK, DEFAULT_CONTEXT
-from .inputs.corpus import CorpusReader
-from .inputs.corpus_files import names_a_file
-from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 from .means import Means, read_reference, site_means
 from .positions import Positions, check_positions, positions_name, select_positions
-from .results.workspace import Location
 
 Change = Callable[[Activations], Activations]
 Value = float | np.number | Tensor | np.ndarray

@@ -7,9 +7,9 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, runtime_check
 import numpy as np
 import torch
 
-from ..models.checkpoints.loading import AnyModel, as_decoder
-from ..models.decoder import Decoder
-from ..models.layers import without_autocast
+from layerscope.models.checkpoints.loading import AnyModel, as_decoder
+from layerscope.models.decoder import Decoder
+from layerscope.models.layers import without_autocast
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned", covariant=True)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float
 
-from ..models.call import Activations
-from ..models.decoder import Decoder
-from ..models.errors import InputError
-from ..models.sites import Site, feature_axes
+from layerscope.data.corpus import CorpusReader
+from layerscope.data.prompts import Sequences
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.models.sites import Site, feature_axes
+from layerscope.results.progress import progress
+
 from .batching import batches, watch
-from .inputs.corpus import CorpusReader
-from .inputs.prompts import Sequences
-from .showing.progress import progress
 from .templates import Fit, best_fit, find_templates
 
 MAX_MEANS_GB = 16

@@ -9,9 +9,10 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from ..models.errors import InputError, check_range
+from layerscope.defaults import A_MASK
+from layerscope.models.errors import InputError, check_range
+
 from .components import parse_numbers
-from .defaults import A_MASK
 
 Positions = str | int | np.integer | Sequence[int] | slice | Tensor | np.ndarray
 NAMED_POSITIONS: dict[str, slice | list[int]] = {

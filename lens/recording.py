@@ -13,16 +13,17 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ..models.call import Activations
-from ..models.config import Config
-from ..models.decoder import Decoder, Residual
-from ..models.errors import InputError, check_range
-from ..models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
-from ..models.watching import write_marks
+from layerscope.data.prompts import Prompts, Sequences, encode_prompts, pad
+from layerscope.models.call import Activations
+from layerscope.models.config import Config
+from layerscope.models.decoder import Decoder, Residual
+from layerscope.models.errors import InputError, check_range
+from layerscope.models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
+from layerscope.models.watching import write_marks
+
 from .components import Layers, find_layers
 from .edits import Edit, Editor
 from .entry import takes_any_model
-from .inputs.prompts import Prompts, Sequences, encode_prompts, pad
 
 MAX_RUN_GB = 16
 MAX_TABLE_ROWS = 10_000_000

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from .inputs.prompts import Sequences
+from layerscope.data.prompts import Sequences
 
 MAX_TEMPLATES = 100
 _LARGEST_SHARE_ALONE = 0.25  # in running text, a few sentences resemble each other by chance

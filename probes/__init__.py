@@ -1,1 +1,1 @@
-"""Experiments on labelled data."""
+"""Experiments on labelled data, and the studies that test claims."""

@@ -13,7 +13,9 @@ import shape_checks
 from tiny import FAMILIES, save_checkpoint
 
 # `layerscope` imports lazily, so this comes soon enough.
-shape_checks.install(["layerscope.models", "layerscope.lens", "layerscope.probes"])
+shape_checks.install(
+    [f"layerscope.{name}" for name in "models results data lens training probes".split()]
+)
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import layerscope as ls
-from layerscope.lens.results.reproducing import command_for
+from layerscope.results.reproducing import command_for
 from tiny import END, NUMBERED_PETS, TASK, TEXTS, close
 
 WORKSPACE = "layerscope-results"

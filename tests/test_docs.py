@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import layerscope as ls
-from layerscope.probes.data.labelled import SAMPLES
+from layerscope.data.labelled.passages import SAMPLES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

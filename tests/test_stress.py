@@ -11,10 +11,10 @@ import torch
 
 import layerscope as ls
 from layerscope.lens.index.searching import Finder
-from layerscope.lens.results.notes import keep_note
-from layerscope.lens.results.reproducing import command_for
 from layerscope.probes.memory.figures import FIGURES
-from layerscope.probes.role_figure import role_figure
+from layerscope.probes.roles.figure import role_figure
+from layerscope.results.notes import keep_note
+from layerscope.results.reproducing import command_for
 from tiny import TASK, TEXTS, close
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -129,9 +129,9 @@ def test_one_huge_line_is_refused_before_it_is_tokenised(command, line):
 @pytest.mark.parametrize(
     ("line", "limit", "message"),
     [
-        ("probe list.json", "lens.inputs.formats.json_rows.MAX_JSON_CHARACTERS", "JSON Lines"),
-        ("probe words.conll", "probes.data.labelled.MAX_ITEMS", "limit of 20 labels"),
-        ("probe intent", "probes.layerwise.MAX_SCORES", "Labels times items"),
+        ("probe list.json", "data.formats.json_rows.MAX_JSON_CHARACTERS", "JSON Lines"),
+        ("probe words.conll", "data.labelled.passages.MAX_ITEMS", "limit of 20 labels"),
+        ("probe intent", "probes.linear.layerwise.MAX_SCORES", "Labels times items"),
         ("lens Hello --top-k 9", "lens.recording.MAX_TABLE_ROWS", "27 rows"),
         ("attention Hello-there-you --head L0H0", "lens.recording.MAX_TABLE_ROWS", "a position"),
         (

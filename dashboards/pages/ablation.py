@@ -6,14 +6,24 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from ...lens.confirming import NOT_CONFIRMED, Standing, by_standing
-from ...lens.results.intervals import Estimate
-from ...lens.results.workspace import Result
-from ...lens.showing import charts, markup
-from .. import html
-from ..jobs import show_remarks
-from ..view import View
-from ..widgets import chart, clickable, data_name, footer, go, heading, message, pick, section
+from layerscope.dashboards import html
+from layerscope.dashboards.jobs import show_remarks
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import (
+    chart,
+    clickable,
+    data_name,
+    footer,
+    go,
+    heading,
+    message,
+    pick,
+    section,
+)
+from layerscope.lens.causal.confirming import NOT_CONFIRMED, Standing, by_standing
+from layerscope.results import charts, markup
+from layerscope.results.intervals import Estimate
+from layerscope.results.workspace import Result
 
 _BARS, _PROMPTS_SHOWN, _MOST_CELLS = 20, 200, 20_000
 _MEANINGS = {

@@ -4,11 +4,11 @@ import json
 
 import streamlit as st
 
-from ...probes.claims.reporting import FIGURES_FILE, account
-from ...probes.report import REPORT_FILE, badge
-from .. import html
-from ..view import View
-from ..widgets import clickable, footer, pick
+from layerscope.dashboards import html
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import clickable, footer, pick
+from layerscope.probes.claims.reporting import FIGURES_FILE, account
+from layerscope.results.report import REPORT_FILE, badge
 
 
 def show(view: View) -> None:

@@ -3,17 +3,26 @@
 import pandas as pd
 import streamlit as st
 
-from ...lens.ablation import ablate
-from ...lens.attribution import attribute
-from ...lens.head_scores import heads
-from ...lens.inputs.spacing import spaced
-from ...lens.patterns import attention
-from ...lens.showing import markup
-from ...models.errors import InputError
-from .. import html
-from ..comparison import predictions
-from ..view import View
-from ..widgets import choice, clickable, footer, heading, message, section, text_box
+from layerscope.dashboards import html
+from layerscope.dashboards.comparison import predictions
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import (
+    choice,
+    clickable,
+    footer,
+    heading,
+    message,
+    section,
+    text_box,
+)
+from layerscope.data.spacing import spaced
+from layerscope.lens.causal.ablation import ablate
+from layerscope.lens.inspection.attribution import attribute
+from layerscope.lens.inspection.head_scores import heads
+from layerscope.lens.inspection.patterns import attention
+from layerscope.models.errors import InputError
+from layerscope.results import markup
+
 from .prompt import EXAMPLE, labels_of
 
 _SCORES = {

@@ -3,11 +3,11 @@
 import pandas as pd
 import streamlit as st
 
-from ...probes import report
-from ...probes.memory.figures import FIGURES, Figure
-from .. import html
-from ..view import View
-from ..widgets import chart, choice, clickable, footer, heading, message, pick
+from layerscope.dashboards import html
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import chart, choice, clickable, footer, heading, message, pick
+from layerscope.probes.memory.figures import FIGURES, Figure
+from layerscope.results import report
 
 _GROUPS = {
     "Values": ("agreement", "rank", "confidence", "precision"),

@@ -2,14 +2,15 @@
 
 import streamlit as st
 
-from ...lens import edits
-from ...lens.components import Component
-from ...lens.recording import run
-from ...lens.results.workspace import Result
-from ...lens.showing import markup
-from ..comparison import compare
-from ..view import View
-from ..widgets import choice, message, number_in, text_box
+from layerscope.dashboards.comparison import compare
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import choice, message, number_in, text_box
+from layerscope.lens import edits
+from layerscope.lens.components import Component
+from layerscope.lens.recording import run
+from layerscope.results import markup
+from layerscope.results.workspace import Result
+
 from .prompt import labels_of
 
 

@@ -9,15 +9,9 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from ...lens.index.reading import in_serving_order
-from ...lens.index.searching import Finder
-from ...lens.results.notes import keep_note, read_notes
-from ...lens.results.workspace import Result
-from ...lens.showing import markup
-from ...models.errors import InputError
-from .. import html
-from ..view import View, opened_index
-from ..widgets import (
+from layerscope.dashboards import html
+from layerscope.dashboards.view import View, opened_index
+from layerscope.dashboards.widgets import (
     choice,
     clickable,
     data_name,
@@ -29,6 +23,12 @@ from ..widgets import (
     section,
     text_box,
 )
+from layerscope.lens.index.reading import in_serving_order
+from layerscope.lens.index.searching import Finder
+from layerscope.models.errors import InputError
+from layerscope.results import markup
+from layerscope.results.notes import keep_note, read_notes
+from layerscope.results.workspace import Result
 
 _KINDS = {"Top": "top", "Across the range": "sample", "Lowest": "negative"}
 _TRY = "Your text"

@@ -2,12 +2,12 @@
 
 import streamlit as st
 
-from ...lens.components import Component
-from ...lens.index.reading import NeuronIndex
-from ...lens.results.reproducing import command_for
-from .. import html
-from ..view import View
-from ..widgets import clickable, data_name, heading, message, section
+from layerscope.dashboards import html
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import clickable, data_name, heading, message, section
+from layerscope.lens.components import Component
+from layerscope.lens.index.reading import NeuronIndex
+from layerscope.results.reproducing import command_for
 
 # The page that shows each kind of result, and its parameter for one.
 _PAGES = {

@@ -2,17 +2,18 @@
 
 import streamlit as st
 
-from ...lens.inputs.conll import SUFFIXES
-from ...lens.results.workspace import Result, describe
-from ...lens.showing import markup
-from ...models.errors import InputError
-from ...probes.layerwise import KINDS, SITES
-from ...probes.probing import probe
-from ...probes.saved import Probe
-from .. import html
-from ..jobs import make_result, uploaded_file
-from ..view import View
-from ..widgets import choice, footer, go, message, text_box
+from layerscope.dashboards import html
+from layerscope.dashboards.jobs import make_result, uploaded_file
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import choice, footer, go, message, text_box
+from layerscope.data.conll import SUFFIXES
+from layerscope.models.errors import InputError
+from layerscope.probes.linear.layerwise import KINDS, SITES
+from layerscope.probes.linear.probing import probe
+from layerscope.probes.linear.saved import Probe
+from layerscope.results import markup
+from layerscope.results.workspace import Result, describe
+
 from .prompt import labels_of
 
 _EXAMPLE = "The film was slow at first, but the ending moved me."

@@ -3,15 +3,23 @@
 import pandas as pd
 import streamlit as st
 
-from ...lens.results.workspace import Result
-from ...lens.showing import charts
-from ...models.errors import InputError
-from ...probes.places import best_row, places_of, score_name
-from ...probes.role_figure import READING, role_figure, task_summary
-from .. import html
-from ..jobs import show_remarks
-from ..view import View
-from ..widgets import choice, clickable, data_name, footer, heading, message, pick
+from layerscope.dashboards import html
+from layerscope.dashboards.jobs import show_remarks
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import (
+    choice,
+    clickable,
+    data_name,
+    footer,
+    heading,
+    message,
+    pick,
+)
+from layerscope.models.errors import InputError
+from layerscope.probes.linear.places import best_row, places_of, score_name
+from layerscope.probes.roles.figure import READING, role_figure, task_summary
+from layerscope.results import charts
+from layerscope.results.workspace import Result
 
 _TABS = ("Scores", "Mistakes", "Your text", "Roles", "New probe")
 _LABELS_SHOWN, _MISTAKES_SHOWN = 24, 200

@@ -3,18 +3,18 @@
 import pandas as pd
 import streamlit as st
 
-from ...lens.components import find_components
-from ...lens.edits import zero
-from ...lens.logit_lens import logit_lens
-from ...lens.patterns import attention
-from ...lens.showing import markup
-from ...lens.sub_updates import sub_updates
-from ...models.decoder import Decoder
-from ...models.errors import InputError
-from .. import html
-from ..comparison import compare, predictions, probability_bars
-from ..view import View
-from ..widgets import clickable, footer, heading, message, section, text_box
+from layerscope.dashboards import html
+from layerscope.dashboards.comparison import compare, predictions, probability_bars
+from layerscope.dashboards.view import View
+from layerscope.dashboards.widgets import clickable, footer, heading, message, section, text_box
+from layerscope.lens.components import find_components
+from layerscope.lens.edits import zero
+from layerscope.lens.inspection.logit_lens import logit_lens
+from layerscope.lens.inspection.patterns import attention
+from layerscope.lens.inspection.sub_updates import sub_updates
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.results import markup
 
 EXAMPLE = "When John and Mary went to the shops, John gave the bag to"
 MAX_TOKENS = 256

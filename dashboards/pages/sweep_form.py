@@ -5,12 +5,12 @@ from typing import Any
 
 import streamlit as st
 
-from ...lens.ablation import ablate
-from ...lens.patching import patch
-from ...lens.tasks.generators import GENERATORS
-from ...models.errors import InputError
-from ..jobs import make_result, uploaded_file
-from ..view import View
+from layerscope.dashboards.jobs import make_result, uploaded_file
+from layerscope.dashboards.view import View
+from layerscope.lens.causal.ablation import ablate
+from layerscope.lens.causal.patching import patch
+from layerscope.lens.causal.tasks.generators import GENERATORS
+from layerscope.models.errors import InputError
 
 _TYPED = (
     "prompt | answer | foil | corrupted\n"

@@ -15,15 +15,16 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from ...models.decoder import Decoder
-from ...models.errors import InputError, check_range
-from ..components import GROUPS, Layers, components_of, find_layers
-from ..defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K, DEFAULT_WORKSPACE
-from ..entry import experiment
-from ..inputs.corpus import Corpus, CorpusReader
-from ..results.workspace import Location, Result, Workspace, describe
-from ..showing.progress import progress
-from ..weights import largest, value_logits
+from layerscope.data.corpus import Corpus, CorpusReader
+from layerscope.defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K, DEFAULT_WORKSPACE
+from layerscope.lens.components import GROUPS, Layers, components_of, find_layers
+from layerscope.lens.entry import experiment
+from layerscope.lens.inspection.weights import largest, value_logits
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError, check_range
+from layerscope.results.progress import progress
+from layerscope.results.workspace import Location, Result, Workspace, describe
+
 from . import layout
 from .examples import SAMPLE_BINS
 from .scanning import Scan

@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 from safetensors import SafetensorError, safe_open
 
-from ...models.config import Config, Experts
-from ...models.errors import InputError, check_choice
-from ...models.origin import Identity
-from ...models.vocabulary import Vocabulary
-from ..components import Component, Layers, find_layers, find_unit
-from ..defaults import DEFAULT_WORKSPACE
-from ..results.identifying import identify
-from ..results.workspace import Location, Manifest, Result, Workspace
+from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.lens.components import Component, Layers, find_layers, find_unit
+from layerscope.models.config import Config, Experts
+from layerscope.models.errors import InputError, check_choice
+from layerscope.models.origin import Identity
+from layerscope.models.vocabulary import Vocabulary
+from layerscope.results.identifying import identify
+from layerscope.results.workspace import Location, Manifest, Result, Workspace
+
 from . import layout
 
 EXAMPLE_KINDS = (*layout.SIDES, "sample")

@@ -10,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...models.call import Activations
-from ...models.decoder import Decoder
-from ...models.errors import InputError
-from ...models.sites import Site
-from ..batching import batches, watch
-from ..results.replacing import replacing
-from ..showing.progress import progress
+from layerscope.lens.batching import batches, watch
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.models.sites import Site
+from layerscope.results.progress import progress
+from layerscope.results.replacing import replacing
+
 from .examples import Windows
 from .statistics import LayerStatistics
 from .tokens import CorpusTokens

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from ...models.errors import InputError, check_range, check_text, excerpt
-from ...models.tokenizer import whole_characters
-from ..defaults import DEFAULT_WORKSPACE
-from ..results.workspace import Location
+from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.models.errors import InputError, check_range, check_text, excerpt
+from layerscope.models.tokenizer import whole_characters
+from layerscope.results.workspace import Location
+
 from .reading import NeuronIndex, index_with, open_indexes
 from .survey import Survey
 

@@ -4,7 +4,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...models.errors import InputError
+from layerscope.models.errors import InputError
+
 from .examples import Extremes, Peaks, RangeSample, Windows
 from .layout import BINS_PER_SIDE, LOWEST_POWER
 

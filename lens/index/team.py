@@ -11,7 +11,8 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from ...models.errors import InputError
+from layerscope.models.errors import InputError
+
 from .statistics import LayerStatistics
 
 # A fast process waits for the slowest one's whole share. One that dies closes its connections.

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 from safetensors.numpy import save_file
 
-from ...models.errors import InputError
-from ..inputs.corpus import MARGIN, MAX_TOKENS, Window
+from layerscope.data.corpus import MARGIN, MAX_TOKENS, Window
+from layerscope.models.errors import InputError
 
 _WINDOWS_PER_PART = 4096
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..config import Config
-from ..errors import InputError
+from layerscope.models.config import Config
+from layerscope.models.errors import InputError
+
 from . import settings
 from .settings import Settings
 

@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..origin import Origin
+from layerscope.models.errors import InputError
+from layerscope.models.origin import Origin
+
 from . import hub
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import InputError
+from layerscope.models.errors import InputError
 
 
 def cached_folder(repository: str, revision: str | None) -> Path | None:

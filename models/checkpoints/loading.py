@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config import DEFAULT_MODEL
-from ..decoder import Decoder
-from ..errors import InputError, check_choice, check_pairing
-from ..origin import Identity, Origin
-from ..tokenizer import Tokenizer
+from layerscope.models.config import DEFAULT_MODEL
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError, check_choice, check_pairing
+from layerscope.models.origin import Identity, Origin
+from layerscope.models.tokenizer import Tokenizer
+
 from .families import read_family
 from .files import CheckpointFiles
 from .tokenizer_files import read_tokenizer

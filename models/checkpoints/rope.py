@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..config import Rotary
-from ..errors import InputError, check_choice
+from layerscope.models.config import Rotary
+from layerscope.models.errors import InputError, check_choice
 
 _SHARED_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _SCALED_KEYS = {"factor", "original_max_position_embeddings"}

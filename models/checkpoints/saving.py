@@ -7,7 +7,8 @@ from pathlib import Path
 
 import safetensors.torch
 
-from ..decoder import Decoder
+from layerscope.models.decoder import Decoder
+
 from .families import OWN_FORMAT, OWN_TYPE
 
 

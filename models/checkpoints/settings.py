@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..config import Experts, Rotary
-from ..errors import InputError, check_choice
+from layerscope.models.config import Experts, Rotary
+from layerscope.models.errors import InputError, check_choice
+
 from .rope import read_rotary
 
 _ACTIVATIONS = {

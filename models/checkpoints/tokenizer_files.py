@@ -5,8 +5,9 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
-from ..errors import InputError
-from ..tokenizer import END_OF_TEXT, Tokenizer
+from layerscope.models.errors import InputError
+from layerscope.models.tokenizer import END_OF_TEXT, Tokenizer
+
 from .families import read_family
 from .files import CheckpointFiles
 

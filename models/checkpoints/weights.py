@@ -11,9 +11,10 @@ from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..decoder import Decoder
-from ..errors import InputError
-from ..watching import Weight, joined_digests, weight_digest
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.models.watching import Weight, joined_digests, weight_digest
+
 from .families import Family
 
 _FLOAT_TYPES = {

@@ -13,21 +13,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...lens.batching import batches, watch
-from ...lens.components import components_of
-from ...lens.head_scores import heads
-from ...lens.inputs.corpus import CorpusReader
-from ...lens.recording import run
-from ...lens.results.intervals import Estimate, exactly, mean_of
-from ...lens.sweep.engine import Sweep
-from ...lens.tasks.task import Columns, read_task
-from ...models.call import Activations
-from ...models.decoder import Decoder
-from ...models.sites import Site, find_sites
-from ..data.labelled import SAMPLES, Span
-from ..data.pronouns import gap_references, matched_mentions, sample_references
-from ..data.reading import Reading
-from ..verdicts import NOT_APPLICABLE, NOT_SUPPORTED, SUPPORTED, Finding, judged
+from layerscope.data.corpus import CorpusReader
+from layerscope.data.labelled.passages import SAMPLES, Span
+from layerscope.data.labelled.pronouns import gap_references, matched_mentions, sample_references
+from layerscope.data.labelled.reading import Reading
+from layerscope.lens.batching import batches, watch
+from layerscope.lens.causal.sweep.engine import Sweep
+from layerscope.lens.causal.tasks.task import Columns, read_task
+from layerscope.lens.components import components_of
+from layerscope.lens.inspection.head_scores import heads
+from layerscope.lens.recording import run
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.sites import Site, find_sites
+from layerscope.results.intervals import Estimate, exactly, mean_of
+from layerscope.results.verdicts import NOT_APPLICABLE, NOT_SUPPORTED, SUPPORTED, Finding, judged
+
 from .claim import Outcome, Study, bars, claim
 
 BAR = 0.1  # of a head's attention

@@ -11,19 +11,19 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from ...lens.defaults import TASK_TOKENS, TEST_TOKENS
-from ...lens.inputs.corpus import Corpus, CorpusReader
-from ...lens.inputs.public import fetch
-from ...lens.results.intervals import Estimate, mean_of
-from ...lens.results.workspace import Location, Workspace, dtype_name
-from ...lens.showing import charts
-from ...models.decoder import Decoder
-from ...models.origin import Identity
-from ..data.labelled import SAMPLES
-from ..memory.study import memory
-from ..report import Figure
-from ..roles import roles
-from ..verdicts import NOT_APPLICABLE, Finding
+from layerscope.data.corpus import Corpus, CorpusReader
+from layerscope.data.labelled.passages import SAMPLES
+from layerscope.data.public import fetch
+from layerscope.defaults import TASK_TOKENS, TEST_TOKENS
+from layerscope.models.decoder import Decoder
+from layerscope.models.origin import Identity
+from layerscope.probes.memory.study import memory
+from layerscope.probes.roles.study import roles
+from layerscope.results import charts
+from layerscope.results.intervals import Estimate, mean_of
+from layerscope.results.report import Figure
+from layerscope.results.verdicts import NOT_APPLICABLE, Finding
+from layerscope.results.workspace import Location, Workspace, dtype_name
 
 T = TypeVar("T")
 

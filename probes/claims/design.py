@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from ...lens.results.intervals import mean_of
-from ...lens.showing.progress import progress
-from ...models.config import Config
-from ...models.errors import NotFinite
-from ...models.training import Schedule, Trainer, evaluate
-from ..report import Figure
-from ..training.lessons import ORDER_LENGTH, SYNTHETIC, Lessons
-from ..training.train import new_model
-from ..verdicts import judged
+from layerscope.models.config import Config
+from layerscope.models.errors import NotFinite
+from layerscope.models.training import Schedule, Trainer, evaluate
+from layerscope.results.intervals import mean_of
+from layerscope.results.progress import progress
+from layerscope.results.report import Figure
+from layerscope.results.verdicts import judged
+from layerscope.training.lessons import ORDER_LENGTH, SYNTHETIC, Lessons
+from layerscope.training.train import new_model
+
 from .claim import Outcome, Study, bars, claim
 
 N_SEEDS = 4

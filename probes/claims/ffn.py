@@ -7,19 +7,20 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ...lens.anatomy import info
-from ...lens.components import components_of
-from ...lens.inputs.public import PUBLIC_TASKS
-from ...lens.inputs.tables import Table
-from ...lens.recording import run
-from ...lens.results.intervals import Estimate, exactly, mean_of, ratio_interval
-from ...lens.sweep.engine import Sweep
-from ...lens.tasks.task import Columns, read_task
-from ...models.decoder import Decoder
-from ..memory import findings
-from ..memory.composition import active_share
-from ..memory.figures import FIGURES
-from ..verdicts import NOT_SUPPORTED, SUPPORTED, Finding, judged
+from layerscope.data.public import PUBLIC_TASKS
+from layerscope.data.tables import Table
+from layerscope.lens.causal.sweep.engine import Sweep
+from layerscope.lens.causal.tasks.task import Columns, read_task
+from layerscope.lens.components import components_of
+from layerscope.lens.inspection.anatomy import info
+from layerscope.lens.recording import run
+from layerscope.models.decoder import Decoder
+from layerscope.probes.memory import findings
+from layerscope.probes.memory.composition import active_share
+from layerscope.probes.memory.figures import FIGURES
+from layerscope.results.intervals import Estimate, exactly, mean_of, ratio_interval
+from layerscope.results.verdicts import NOT_SUPPORTED, SUPPORTED, Finding, judged
+
 from .claim import Outcome, Study, bars, by_layer, claim, not_applicable
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from ...lens.showing.display import visible
-from .. import report
+from layerscope.results import report
+from layerscope.results.display import visible
 
 FIGURES_FILE = "figures.json"
 

@@ -12,16 +12,17 @@ from typing import Any
 
 import pandas as pd
 
-from ...lens.components import parse_numbers
-from ...lens.defaults import DEFAULT_WORKSPACE
-from ...lens.entry import experiment
-from ...lens.results.protecting import check_not_output
-from ...lens.results.reproducing import FROM_PYTHON
-from ...lens.results.workspace import Location, Workspace, describe, finish
-from ...models.decoder import Decoder
-from ...models.errors import InputError, check_choice, check_range
-from .. import report
-from ..verdicts import all_of
+from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.lens.components import parse_numbers
+from layerscope.lens.entry import experiment
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError, check_choice, check_range
+from layerscope.results import report
+from layerscope.results.protecting import check_not_output
+from layerscope.results.reproducing import FROM_PYTHON
+from layerscope.results.verdicts import all_of
+from layerscope.results.workspace import Location, Workspace, describe, finish
+
 from . import attention, design, ffn, stream
 from .claim import Claim, Study, not_applicable
 from .reporting import write_claims

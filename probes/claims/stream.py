@@ -7,13 +7,14 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 
-from ...lens.recording import run, token_losses
-from ...lens.results.intervals import Estimate, exactly, mean_of
-from ...models.decoder import Decoder
-from ...models.generation import Sampling, generate_ids
-from ..data.named import sentiment_files
-from ..role_figure import depth_name, role_figure
-from ..verdicts import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Finding, judged
+from layerscope.data.labelled.named import sentiment_files
+from layerscope.lens.recording import run, token_losses
+from layerscope.models.decoder import Decoder
+from layerscope.models.generation import Sampling, generate_ids
+from layerscope.probes.roles.figure import depth_name, role_figure
+from layerscope.results.intervals import Estimate, exactly, mean_of
+from layerscope.results.verdicts import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Finding, judged
+
 from .claim import Outcome, Study, bars, by_layer, claim, not_applicable
 
 # Model-written.

@@ -8,12 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...lens.index.survey import Survey
-from ...lens.showing.progress import progress
-from ...lens.weights import value_norms
-from ...models.call import Activations, Call
-from ...models.decoder import Decoder
-from ...models.sites import Site
+from layerscope.lens.index.survey import Survey
+from layerscope.lens.inspection.weights import value_norms
+from layerscope.models.call import Activations, Call
+from layerscope.models.decoder import Decoder
+from layerscope.models.sites import Site
+from layerscope.results.progress import progress
+
 from .measures import Measures
 
 SIZE_TOLERANCE = 1.15  # the control's update is within this factor of the memory's

@@ -12,12 +12,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ...lens.index.survey import Survey
-from ...lens.sub_updates import N_DOMINANT
-from ...lens.weights import largest, layer_values, value_norms
-from ...models.call import Activations
-from ...models.decoder import Decoder
-from ...models.sites import Site
+from layerscope.lens.index.survey import Survey
+from layerscope.lens.inspection.sub_updates import N_DOMINANT
+from layerscope.lens.inspection.weights import largest, layer_values, value_norms
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.sites import Site
+
 from .measures import Measures
 
 BREAKDOWN = ("agreement", "residual", "ffn", "composition")

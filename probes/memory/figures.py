@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ...lens.showing import charts
+from layerscope.results import charts
+
 from .composition import BREAKDOWN
 
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import pandas as pd
 
-from ..verdicts import Finding, judged
+from layerscope.results.verdicts import Finding, judged
+
 from .measures import ALL, LOWER, UPPER, pooled
 from .values import N_DECILES
 

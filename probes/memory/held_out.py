@@ -5,16 +5,17 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from ...lens.batching import batches, watch
-from ...lens.index.survey import Survey
-from ...lens.inputs.corpus import CorpusReader
-from ...lens.recording import choose_sites
-from ...lens.showing.progress import progress
-from ...lens.sub_updates import coefficients
-from ...models.call import Activations
-from ...models.decoder import Decoder
-from ...models.errors import InputError
-from ...models.sites import Site
+from layerscope.data.corpus import CorpusReader
+from layerscope.lens.batching import batches, watch
+from layerscope.lens.index.survey import Survey
+from layerscope.lens.inspection.sub_updates import coefficients
+from layerscope.lens.recording import choose_sites
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.models.sites import Site
+from layerscope.results.progress import progress
+
 from .causal import CausalTest
 from .composition import Composition
 from .measures import Measures

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from ...lens.batching import batches, watch
-from ...lens.index.layout import SIDES
-from ...lens.index.survey import Survey
-from ...lens.showing.progress import progress
-from ...models.call import Activations
-from ...models.decoder import Decoder
-from ...models.sites import Site
+from layerscope.lens.batching import batches, watch
+from layerscope.lens.index.layout import SIDES
+from layerscope.lens.index.survey import Survey
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Decoder
+from layerscope.models.sites import Site
+from layerscope.results.progress import progress
+
 from .measures import Measures
 
 _KEYS_COMPARED, _TRIGGERS_COMPARED = 200, 25

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ...lens.results.intervals import UNKNOWN, Estimate, mean_of, median_of
+from layerscope.results.intervals import UNKNOWN, Estimate, mean_of, median_of
 
 LOWER, UPPER, ALL = "lower third", "upper third", "all layers"
 COLUMNS = [

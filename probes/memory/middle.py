@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ...lens.index.survey import Survey
-from ...models.decoder import Decoder
+from layerscope.lens.index.survey import Survey
+from layerscope.models.decoder import Decoder
+
 from .keys import sample_keys
 from .measures import Measures
 

@@ -7,18 +7,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ...lens.components import Layers
-from ...lens.defaults import DEFAULT_WORKSPACE, TEST_TOKENS
-from ...lens.entry import experiment
-from ...lens.index import building
-from ...lens.index.reading import open_index
-from ...lens.index.survey import Survey
-from ...lens.inputs.corpus import Corpus, CorpusReader
-from ...lens.results.workspace import Location, Workspace, describe, finish
-from ...models.decoder import Decoder
-from ...models.errors import InputError, check_range
-from .. import report
-from ..data.labelled import SAMPLES
+from layerscope.data.corpus import Corpus, CorpusReader
+from layerscope.data.labelled.passages import SAMPLES
+from layerscope.defaults import DEFAULT_WORKSPACE, TEST_TOKENS
+from layerscope.lens.components import Layers
+from layerscope.lens.entry import experiment
+from layerscope.lens.index import building
+from layerscope.lens.index.reading import open_index
+from layerscope.lens.index.survey import Survey
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError, check_range
+from layerscope.results import report
+from layerscope.results.workspace import Location, Workspace, describe, finish
+
 from .figures import FIGURES
 from .findings import findings
 from .held_out import choose_windows, measure_held_out

@@ -5,10 +5,11 @@ import pandas as pd
 import torch
 from jaxtyping import Int
 
-from ...lens.index.survey import Survey
-from ...lens.showing.progress import progress
-from ...lens.weights import value_logits
-from ...models.decoder import Decoder
+from layerscope.lens.index.survey import Survey
+from layerscope.lens.inspection.weights import value_logits
+from layerscope.models.decoder import Decoder
+from layerscope.results.progress import progress
+
 from .measures import Measures
 
 N_CONFIDENT = 100

@@ -6,9 +6,9 @@ import typer
 from typer import Argument, Option
 
 import layerscope as ls
+from layerscope.defaults import DEFAULT_TOP_K
+from layerscope.models.checkpoints.files import model_name
 
-from ..lens.defaults import DEFAULT_TOP_K
-from ..models.checkpoints.files import model_name
 from . import options as o
 
 app = typer.Typer()
@@ -28,7 +28,7 @@ def demo(
     workspace: o.Workspace = o.WORKSPACE,
 ) -> None:
     """Fill a workspace from the built-in samples and open the dashboard."""
-    from ..dashboards.server import free_port
+    from layerscope.dashboards.server import free_port
 
     if dashboard:
         free_port(port)  # a port that is taken should be refused before the work

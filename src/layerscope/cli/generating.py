@@ -11,9 +11,9 @@ import typer
 from typer import Argument, Option
 
 import layerscope as ls
+from layerscope.models.errors import InputError, check_pairing, excerpt
+from layerscope.results.display import visible
 
-from ..lens.showing.display import visible
-from ..models.errors import InputError, check_pairing, excerpt
 from . import options as o
 
 log = logging.getLogger(__name__)

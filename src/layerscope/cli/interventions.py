@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 import layerscope as ls
+from layerscope.defaults import DEFAULT_CONFIRMED
 
-from ..lens.defaults import DEFAULT_CONFIRMED
 from . import options as o
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,9 @@ from contextvars import copy_context
 import typer
 from safetensors import SafetensorError
 
-from ..lens.showing.display import visible
-from ..models.errors import InputError
+from layerscope.models.errors import InputError
+from layerscope.results.display import visible
+
 from . import browsing, generating, interventions, probing, reading, studies
 
 app = typer.Typer(

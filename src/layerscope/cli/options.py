@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..lens.defaults import DEFAULT_WORKSPACE
-from ..models.config import DEFAULT_MODEL
+from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.models.config import DEFAULT_MODEL
 
 MODEL, WORKSPACE = DEFAULT_MODEL, Path(DEFAULT_WORKSPACE)
 _MODEL, _RESULTS, _TASK = "Model", "Results", "Task"
@@ -110,6 +110,6 @@ Rows = Annotated[
 
 def file_names(arguments: list[str] | None) -> list[Any] | None:
     """In Python a list of strings may be the texts themselves. Here it never is."""
-    from ..lens.inputs.sources import FileName
+    from layerscope.data.sources import FileName
 
     return list(map(FileName, arguments)) if arguments else None

@@ -15,11 +15,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..lens.confirming import NOT_CONFIRMED, by_standing
-from ..lens.results.export import as_json, check_destination, write_table
-from ..lens.results.protecting import declare_output
-from ..lens.results.workspace import Model, Workspace
-from ..lens.showing.display import quoted, visible
+from layerscope.lens.causal.confirming import NOT_CONFIRMED, by_standing
+from layerscope.results.display import quoted, visible
+from layerscope.results.export import as_json, check_destination, write_table
+from layerscope.results.protecting import declare_output
+from layerscope.results.workspace import Model, Workspace
 
 log = logging.getLogger(__name__)
 

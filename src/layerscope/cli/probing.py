@@ -6,8 +6,8 @@ import typer
 from typer import Argument, Option
 
 import layerscope as ls
+from layerscope.defaults import TASK_TOKENS
 
-from ..lens.defaults import TASK_TOKENS
 from . import options as o
 
 app = typer.Typer()
@@ -173,7 +173,8 @@ def roles(
     """Map what each layer holds, from token identity to sarcasm."""
     import pandas as pd
 
-    from ..probes.role_figure import task_summary
+    from layerscope.probes.roles.figure import task_summary
+
     from .output import Output
 
     output = Output(workspace, out, json)

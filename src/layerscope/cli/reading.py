@@ -76,7 +76,7 @@ def attention(
 def _without_weights(
     model: str, revision: str | None, device: str | None, dtype: str
 ) -> "ls.Decoder":
-    from ..models.checkpoints.loading import pick_device
+    from layerscope.models.checkpoints.loading import pick_device
 
     pick_device(device)
     return ls.load(model, revision=revision, device="meta", dtype=dtype)

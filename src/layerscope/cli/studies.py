@@ -8,9 +8,9 @@ import typer
 from typer import Argument, Option
 
 import layerscope as ls
+from layerscope.defaults import TEST_TOKENS
+from layerscope.models.errors import check_pairing
 
-from ..lens.defaults import TEST_TOKENS
-from ..models.errors import check_pairing
 from . import options as o
 
 app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Measuring what a change does: ablation, patching and causal tracing."""

@@ -1,0 +1,86 @@
+"""Scoring many edits on many rows. The result equals one full rerun for each edit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from layerscope.lens.batching import tokens_per_batch
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import InputError
+from layerscope.results.progress import progress
+
+from .base_run import BaseRun, Replacements, replacements_for
+from .edit_batch import EditBatch, Group
+from .metrics import Metric, scorer
+from .rounding import N_LEADERS, Measure, Scores, with_exact_leaders
+from .tree import Example, Tree, pack
+
+MAX_SCORES = 200_000_000  # edits times rows
+_MOST_TOKENS_FOR_A_DOZEN = 2560
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Edits write each example's donor, or else these means, or else zeros."""
+
+    model: Decoder
+    examples: Sequence[Example]
+    metric: Metric = "log_probability"
+    means: Replacements = field(default_factory=dict)
+    memory_gb: float | None = None
+
+    def batch_size(self, tree: Tree) -> int:
+        # Every batch runs its edits' first layer anew, so it should hold a dozen of them.
+        wanted = min(12 * tree.n_active, _MOST_TOKENS_FOR_A_DOZEN)
+        tokens = tokens_per_batch(self.model, self.memory_gb, len(tree), at_least=wanted)
+        return max(1, tokens // tree.n_active)
+
+    def run(
+        self, groups: Sequence[Group], description: str = "Sweeping", n_leaders: int = N_LEADERS
+    ) -> Scores:
+        n_rows = len(self.examples)
+        if len(groups) * n_rows > MAX_SCORES:
+            raise InputError(
+                f"{len(groups):,} edits on {n_rows:,} rows exceed the limit of {MAX_SCORES:,} "
+                "scores. Use fewer layers or rows, or `--top`."
+            )
+
+        def measure(numbers: list[int], in_float32: bool) -> Scores:
+            title = f"{description} in float32" if in_float32 else description
+            return self._scores([groups[n] for n in numbers], title, in_float32)
+
+        return self.measured(measure, len(groups), n_leaders)
+
+    def measured(self, measure: Measure, n_groups: int, n_leaders: int = N_LEADERS) -> Scores:
+        if self.model.dtype.itemsize < 4:
+            return with_exact_leaders(measure, n_groups, n_leaders)
+        return measure(list(range(n_groups)), False)
+
+    @torch.no_grad()
+    def _scores(self, groups: Sequence[Group], description: str, in_float32: bool) -> Scores:
+        model, n_rows = self.model, len(self.examples)
+        starts = [min(component.layer for component in group) for group in groups]
+        order = sorted(range(len(groups)), key=starts.__getitem__)
+        costs = torch.tensor([model.config.n_layers - start for start in starts] or [0])
+        sites = {component.site for group in groups for component in group}
+        scores = Scores(torch.empty(n_rows), torch.empty(len(groups), n_rows))
+        work = int(costs.sum()) * sum(example.length for example in self.examples)
+        with progress(description, work) as advance:
+            for tree in pack(model, self.examples):
+                base, rows = BaseRun(model, tree, in_float32), torch.tensor(tree.rows)
+                score = scorer(model, tree, self.metric, base.final)
+                scores.base[rows] = score(base.final)[0].float().cpu()
+                size = sum(self.examples[row].length for row in tree.rows)
+                if not groups or not base.edited.any():
+                    scores.edited[:, rows] = scores.base[rows]
+                    advance(int(costs.sum()) * size)
+                    continue
+                replacements = replacements_for(model, tree, sites, self.means, in_float32)
+                for batch in torch.tensor(order).split(self.batch_size(tree)):
+                    numbers = batch.tolist()
+                    edits = EditBatch(base, [groups[n] for n in numbers], replacements)
+                    final = edits.run([starts[n] for n in numbers])
+                    scores.edited[batch[:, None], rows] = score(final).float().cpu()
+                    advance(int(costs[batch].sum()) * size)
+        return scores

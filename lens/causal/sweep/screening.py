@@ -1,0 +1,140 @@
+"""Finding the strongest of many components: gradients shortlist them, and exact edits decide."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from layerscope.lens.components import Component
+from layerscope.models.call import Activations
+from layerscope.models.errors import InputError
+from layerscope.models.sites import Site
+from layerscope.results.progress import progress
+
+from .base_run import replacements_for, run_layout
+from .engine import Sweep
+from .metrics import Final, read_nodes, scorer
+from .tree import Tree, pack
+
+log = logging.getLogger(__name__)
+
+_ROUND_PER_WINNER, _SMALLEST_ROUND = 10, 200
+_DIVERGENCE_DRAWS = 8
+
+
+def strongest(
+    sweep: Sweep, components: Sequence[Component], top: int, rows: list[int]
+) -> tuple[list[Component], dict[str, float]]:
+    """The `top` components by absolute effect on `rows`, and a report if they were screened.
+
+    The shortlist grows by rounds, until a round brings no new winner.
+    """
+    sweep = replace(sweep, examples=[sweep.examples[row] for row in rows])
+    if callable(metric := sweep.metric):
+        numbers = torch.tensor(rows, device=sweep.model.device)
+        sweep = replace(sweep, metric=lambda logits, which: metric(logits, numbers[which]))
+    size = max(_ROUND_PER_WINNER * top, _SMALLEST_ROUND)
+    screened = len(components) > 2 * size
+    queue = torch.arange(len(components))
+    if screened:
+        estimates, changes = _estimate(sweep, components)
+        # A large change leaves the range where a gradient holds, so its size earns places too.
+        by_estimate = estimates.abs().argsort(descending=True).argsort()
+        by_change = changes.argsort(descending=True).argsort()
+        queue = torch.minimum(by_estimate, 3 * by_change).argsort(stable=True)
+    effects, end = torch.empty(0), 2 * size
+    while True:
+        shortlist = [[components[n]] for n in queue[len(effects) : end].tolist()]
+        scores = sweep.run(shortlist, n_leaders=top)
+        effects = torch.cat([effects, (scores.edited - scores.base).sum(dim=1)])
+        best = effects.abs().argsort(descending=True, stable=True)[:top]
+        if end >= len(components) or best.max() < end - size:
+            break
+        end += size
+    winners = [components[n] for n in queue[best].tolist()]
+    if not screened:
+        return winners, {}
+    pairs = torch.stack([estimates[queue[: len(effects)]], effects])
+    report = {
+        "components": len(components),
+        "edited": len(effects),
+        "correlation": float(pairs.corrcoef()[0, 1].nan_to_num()),
+        "foreseen": int((by_estimate[queue[best]] < top).sum()),
+    }
+    log.info(
+        "Screened: gradients ranked %d components, and a shortlist of %d was really edited. On "
+        "it, estimates and exact effects correlate at %.2f, and the estimates alone would have "
+        "found %d of these %d.",
+        *report.values(),
+        len(best),
+    )
+    return winners, report
+
+
+def _estimate(
+    sweep: Sweep, components: Sequence[Component]
+) -> tuple[Float[Tensor, "component"], Float[Tensor, "component"]]:
+    """Each component's effect to first order, and the size of the change that it makes."""
+    model, sites = sweep.model, {component.site for component in components}
+    places: dict[tuple[Site, int], list[int]] = defaultdict(list)
+    for number, component in enumerate(components):
+        places[component.site, len(component.unit)].append(number)
+
+    def by_component(by_site: dict[Site, Activations]) -> Float[Tensor, "component"]:
+        totals = torch.zeros(len(components))
+        for (site, depth), numbers in places.items():
+            units = torch.tensor([components[number].unit for number in numbers], dtype=torch.long)
+            values = by_site[site].sum(dim=0)[..., None].flatten(depth).sum(dim=-1).cpu()
+            totals[numbers] = values[tuple(units.T)]
+        return totals
+
+    estimates, sizes = torch.zeros(len(components)), torch.zeros(len(components))
+    seen: dict[Site, Activations] = {}
+
+    def keep(site: Site, tensor: Activations) -> Activations:
+        seen[site] = tensor.requires_grad_()
+        return tensor
+
+    with progress("Ranking by gradient", len(sweep.examples)) as advance:
+        for tree in pack(model, sweep.examples):
+            replacements = replacements_for(model, tree, sites, sweep.means, False)
+            with torch.enable_grad():
+                final = run_layout(model, tree.layout, keep, sites, tree.n_scored)
+                objectives = list(_objectives(sweep, tree, final))
+            changes = {}
+            for site, tensor in seen.items():
+                old = tensor.detach()[0, -tree.n_active :].float()
+                change = (replacements[site][-len(old) :] if site in replacements else 0) - old
+                change[~tree.layout.edited[-len(old) :]] = 0
+                changes[site] = change
+            for objective in objectives:
+                found = torch.autograd.grad(objective, list(seen.values()), retain_graph=True)
+                gradients = {s: g[0, -tree.n_active :] for s, g in zip(seen, found, strict=True)}
+                slopes = by_component({site: changes[site] * gradients[site] for site in seen})
+                is_divergence = sweep.metric == "kl"
+                estimates += slopes**2 / (2 * len(objectives)) if is_divergence else slopes
+            sizes += by_component({site: change**2 for site, change in changes.items()})
+            advance(len(tree.rows))
+    return estimates, sizes
+
+
+def _objectives(sweep: Sweep, tree: Tree, final: Final) -> Iterator[Float[Tensor, ""]]:
+    model = sweep.model
+    if sweep.metric != "kl":
+        total = scorer(model, tree, sweep.metric, final)(final).sum()
+        if not total.requires_grad:
+            raise InputError("`top` ranks by gradient, and this metric has none.")
+        yield total
+        return
+    # KL is flat at the base run. Its curvature is the Fisher information, so the squared slope
+    # of a random mix of log-probabilities, weighted like this, averages twice the divergence.
+    nodes, _ = read_nodes(model, tree)
+    log_probabilities = model.unembed(final[0, nodes]).float().log_softmax(dim=-1)
+    generator = torch.Generator().manual_seed(tree.rows[0])
+    for _ in range(_DIVERGENCE_DRAWS):
+        mix = torch.randn(log_probabilities.shape, generator=generator).to(model.device)
+        yield (mix * (log_probabilities.detach() / 2).exp() * log_probabilities).sum()

@@ -1,0 +1,154 @@
+"""Packing prompts and their answers into prefix trees, so that shared tokens run once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from layerscope.models.decoder import Decoder
+
+# Attention inside a tree is dense, so its share of the work grows with the tree.
+_NODES_PER_TREE = 192
+
+
+class Branch(NamedTuple):
+    """Tokens that may follow a prompt, and the weight of their score in the row's."""
+
+    ids: list[int]
+    weight: float
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[int]
+    branches: list[Branch]
+    n_read: int = 1  # the prompt's trailing positions whose predictions are scored
+    edited: frozenset[int] = frozenset()
+    donor: list[int] | None = None  # the prompt whose activations an edit copies in
+    mean_rows: Sequence[int] = ()  # each position's row in the tables of means; past them, row 0
+    noise: Mapping[int, int] = field(default_factory=dict)  # position to seed
+    noise_scale: float = 0.0
+
+    @property
+    def length(self) -> int:
+        """Of the longest sequence that is run: an answer's last token is only predicted."""
+        return len(self.prompt) + max(len(branch.ids) for branch in self.branches) - 1
+
+
+class _Node(NamedTuple):
+    parent: int
+    token: int
+    position: int
+    regime: int
+    edited: bool = False
+    source: int = 0  # of what an edit writes: the donor's node, or the row of means
+    noise: tuple[int, float] | None = None
+
+
+class Path(NamedTuple):
+    """One branch of one row: the scored nodes along it, and the token that each predicts."""
+
+    row: int
+    weight: float
+    nodes: list[int]
+    tokens: list[int]
+
+
+class Layout:
+    """Nodes as tensors, in the order given."""
+
+    def __init__(self, model: Decoder, nodes: list[_Node], order: list[int]) -> None:
+        visible = np.eye(len(nodes), dtype=bool)
+        for number, node in enumerate(nodes):
+            if node.parent >= 0:
+                visible[number] |= visible[node.parent]
+        self.visible = torch.from_numpy(visible[np.ix_(order, order)])[None].to(model.device)
+        ordered = [nodes[number] for number in order]
+        columns = torch.tensor([node[1:6] for node in ordered], device=model.device).T
+        self.ids, self.positions, self.regimes = columns[:3, None]
+        self.edited, self.sources = columns[3].bool(), columns[4]
+        self.noise = {number: node.noise for number, node in enumerate(ordered) if node.noise}
+
+
+class Tree:
+    """The nodes that no edit reaches come first, and the scored ones last."""
+
+    def __init__(self) -> None:
+        self.rows: list[int] = []
+        self.n_read: list[int] = []
+        self.paths: list[Path] = []
+        self._nodes: dict[_Node, int] = {}
+        self._donor_nodes: dict[_Node, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def add(self, model: Decoder, row: int, example: Example) -> None:
+        prompt, n_read = example.prompt, example.n_read
+        walked: dict[tuple[int, ...], list[int]] = {}
+        for ids, weight in example.branches:
+            if (fed := tuple(ids[:-1])) not in walked:
+                walked[fed] = self._walk(model, example, list(fed))
+            first = len(prompt) - n_read
+            tokens = (prompt + ids)[first + 1 :]
+            self.paths.append(Path(len(self.rows), weight, walked[fed][first:], tokens))
+        self.rows.append(row)
+        self.n_read.append(n_read)
+
+    def _walk(self, model: Decoder, example: Example, continuation: list[int]) -> list[int]:
+        ids = example.prompt + continuation
+        regime = model.config.rotary.regime(len(ids))
+        sources, n_alike = [*example.mean_rows, *[0] * len(ids)], 0
+        if example.donor is not None:
+            donor_ids = example.donor + continuation
+            donor_regime, path = model.config.rotary.regime(len(donor_ids)), [-1]
+            for position, token in enumerate(donor_ids):
+                node = _Node(path[-1], token, position, donor_regime)
+                path.append(self._donor_nodes.setdefault(node, len(self._donor_nodes)))
+            # Prompts are aligned at their ends. A shorter donor repeats its first token of text.
+            shift = len(donor_ids) - len(ids)
+            lowest = min(1, len(donor_ids) - 1) if shift else 0
+            sources = [path[1 + max(position + shift, lowest)] for position in range(len(ids))]
+            if not shift:
+                # Before the two prompts part, an edit would copy in what is there already.
+                pairs = enumerate(zip(ids, donor_ids, strict=True))
+                parted = (at for at, (a, b) in pairs if a != b or at in example.noise)
+                n_alike = next(parted, len(ids))
+        path = [-1]
+        for position, token in enumerate(ids):
+            edited = position >= n_alike and position in example.edited
+            seed = example.noise.get(position)
+            noise = None if seed is None else (seed, example.noise_scale)
+            source = sources[position] if edited else 0
+            node = _Node(path[-1], token, position, regime, edited, source, noise)
+            path.append(self._nodes.setdefault(node, len(self._nodes)))
+        return path[1:]
+
+    def close(self, model: Decoder) -> "Tree":
+        nodes = list(self._nodes)
+        scored = {number for path in self.paths for number in path.nodes}
+        reached: list[bool] = []
+        for node in nodes:
+            reached.append(node.edited or (node.parent >= 0 and reached[node.parent]))
+        order = sorted(range(len(nodes)), key=lambda number: (number in scored, reached[number]))
+        self.n_scored = len(scored)
+        self.n_active = sum(reached[number] or number in scored for number in order)
+        among_scored = {number: at for at, number in enumerate(order[-self.n_scored :])}
+        self.paths = [p._replace(nodes=[among_scored[n] for n in p.nodes]) for p in self.paths]
+        self.layout = Layout(model, nodes, order)
+        donors = list(self._donor_nodes)
+        self.donors = Layout(model, donors, list(range(len(donors)))) if donors else None
+        return self
+
+
+def pack(model: Decoder, examples: Sequence[Example]) -> Iterator[Tree]:
+    tree = Tree()
+    for row in sorted(range(len(examples)), key=lambda row: examples[row].prompt):
+        tree.add(model, row, examples[row])
+        if len(tree) >= _NODES_PER_TREE:
+            yield tree.close(model)
+            tree = Tree()
+    if tree.rows:
+        yield tree.close(model)

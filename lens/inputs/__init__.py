@@ -1,1 +1,0 @@
-"""What users give: prompts, tables, corpora and public data sets."""

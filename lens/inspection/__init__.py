@@ -1,0 +1,1 @@
+"""Reading a model without changing it: lenses, attention, weights and direct attribution."""

@@ -1,0 +1,197 @@
+"""`attribute`: each component's direct share of a logit, with the norms' scales frozen."""
+
+from collections import defaultdict
+from dataclasses import asdict, replace
+
+import pandas as pd
+import torch
+from einops import einsum
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from layerscope.data.tables import Table
+from layerscope.lens.batching import batches, watch
+from layerscope.lens.causal.effects import Scale
+from layerscope.lens.causal.sweep.engine import MAX_SCORES
+from layerscope.lens.causal.sweep.rounding import Scores
+from layerscope.lens.causal.sweep.tree import Branch, Example
+from layerscope.lens.causal.tasks.task import Columns, Task, read_task, show_tokens
+from layerscope.lens.components import GROUPS, components_of
+from layerscope.lens.entry import experiment
+from layerscope.models.call import Activations
+from layerscope.models.decoder import Block, Decoder
+from layerscope.models.errors import InputError, check_choice
+from layerscope.models.ffn import MixtureOfExperts
+from layerscope.models.layers import Norm
+from layerscope.models.sites import Site, find_sites
+from layerscope.results.progress import progress
+from layerscope.results.workspace import Location, describe, finish
+
+Vectors = Float[Tensor, "row width"]
+Shares = Float[Tensor, "row _part"]
+_KINDS = {
+    "layers": GROUPS["layers"],
+    "heads": ("head", "mlp"),
+    "neurons": ("attention", *GROUPS["neurons"]),
+}
+
+
+@experiment
+@torch.no_grad()
+def attribute(
+    model: Decoder,
+    by: str,
+    task: Table,
+    *,
+    prompt: str = "prompt",
+    answer: str = "answer",
+    foil: str | None = None,
+    exact_answers: bool = False,
+    rows: int | None = None,
+    bos: bool | None = None,
+    seed: int = 0,
+    workspace: Location | None = None,
+) -> pd.DataFrame:
+    """Split the answer's logit, less the foil's, among `"layers"`, `"heads"` or `"neurons"`.
+
+    The rows, with `embed` and `bias`, add up to `total`, the logit before any soft cap. With no
+    foil, each of the answer's tokens counts, against the vocabulary's mean logit. With one, the
+    first tokens that differ do.
+    """
+    check_choice("level of attribution", by, _KINDS)
+    config = model.config
+    if config.block == "post" or not config.residual:
+        raise InputError(
+            "Post-norm blocks, and blocks without residual connections, do not add to the stream "
+            "alone, so it is no sum of parts to attribute."
+        )
+    columns = Columns(prompt=prompt, answer=answer, foil=foil)
+    scored = read_task(
+        model, task, columns, rows=rows, exact_answers=exact_answers, bos=bos, seed=seed
+    )
+    owners, prompts, directions = _targets(model, scored)
+    n_rows = len(scored.examples)
+    names = ["embed", *components_of(config, _KINDS[by], range(config.n_layers)), "bias"]
+    if len(names) * n_rows > MAX_SCORES:
+        raise InputError(f"That is over the limit of {MAX_SCORES:,} shares. Use fewer rows.")
+    wanted = ["embed", "z", "attn_out", "neurons", "mlp_out"] + ["router"] * bool(config.experts)
+    sites = [site for name in wanted for site in find_sites(config, name)]
+    sites.append(Site("resid_post", config.n_layers - 1))
+    shares, totals = torch.zeros(n_rows, len(names)), torch.zeros(n_rows)
+    last: dict[int, dict[str, Activations]] = defaultdict(dict)
+
+    def keep(site: Site, tensor: Activations) -> None:
+        ends = batch.mask.sum(dim=1) - 1
+        last[site.layer][site.name] = tensor[range(len(tensor)), ends].float()
+
+    with progress("Attributing", len(prompts)) as advance:
+        for batch in batches(model, prompts):
+            watch(model, batch, sites, keep)
+            final, target = last[config.n_layers - 1]["resid_post"], directions[batch.rows]
+            direction, bias = _through(model.final_norm, final, target)
+            parts = [_dot(last[0]["embed"], direction)]
+            for block in model.blocks:
+                block_parts, block_bias = _split_block(block, last[block.layer], direction, by)
+                parts, bias = parts + block_parts, bias + block_bias
+            logits = _dot(model.final_norm(final), target)[:, 0]
+            shares.index_add_(0, owners[batch.rows], torch.cat([*parts, bias], dim=1).cpu())
+            totals.index_add_(0, owners[batch.rows], logits.cpu())
+            advance(len(batch.rows))
+    scale = Scale(torch.ones(n_rows), origins=torch.zeros(n_rows))
+    table = scale.table(names, Scores(totals, shares.T), list(range(n_rows)))
+    table = table.rename(columns={"baseline": "total"})
+    options = {
+        "by": by,
+        "exact_answers": exact_answers,
+        "rows": n_rows,
+        "bos": bos,
+        "seed": seed,
+    }
+    manifest = describe(
+        "attribute", model, scored.name, scored.content(), options | asdict(columns)
+    )
+    return finish(table, manifest, model, workspace)
+
+
+def _targets(
+    model: Decoder, task: Task
+) -> tuple[Int[Tensor, "logit"], list[list[int]], Float[Tensor, "logit width"]]:
+    """For each logit that is split: its row of the task, the tokens before it, its direction."""
+    examples = [_as_read(*row) for row in zip(task.places, task.examples, strict=True)]
+    show_tokens(model, replace(task, examples=examples))
+    # Most of a raw logit is a shift that all tokens share, and that changes no probability.
+    parts = model.unembedding.split(1024)
+    typical = torch.stack([part.float().sum(dim=0) for part in parts]).sum(dim=0)
+    typical /= model.config.vocab_size
+    owners, prompts, directions = [], [], []
+    for row, example in enumerate(examples):
+        # Where many answers are right, as in greater-than, each side counts as its mean.
+        weights = torch.tensor([branch.weight for branch in example.branches], device=model.device)
+        weights /= (weights[:, None] == weights).sum(dim=1)
+        answers = [branch.ids for branch in example.branches]
+        for at, tokens in enumerate(zip(*answers, strict=True)):
+            owners.append(row)
+            prompts.append(example.prompt + answers[0][:at])
+            directions.append(weights @ (model.unembedding[list(tokens)] - typical))
+    return torch.tensor(owners), prompts, torch.stack(directions)
+
+
+def _as_read(place: str, example: Example) -> Example:
+    """Past the token where they part, an answer and a foil follow different text."""
+    if len(example.branches) == 1:
+        return example
+    columns = enumerate(zip(*(branch.ids for branch in example.branches), strict=False))
+    at = next((n for n, ids in columns if len(set(ids)) > 1), None)
+    if at is None:
+        raise InputError(f"In {place}, the answer and the foil have no token that differs.")
+    parted = [Branch(ids[at : at + 1], weight) for ids, weight in example.branches]
+    return replace(example, prompt=example.prompt + example.branches[0].ids[:at], branches=parted)
+
+
+def _dot(vectors: Float[Tensor, "*row width"] | None, direction: Vectors) -> Float[Tensor, "row 1"]:
+    return (direction * (0 if vectors is None else vectors)).sum(dim=-1, keepdim=True)
+
+
+def _through(
+    norm: nn.Module, inputs: Vectors, direction: Vectors
+) -> tuple[Vectors, Float[Tensor, "row 1"]]:
+    """The direction as it looks from before a norm whose scale is frozen, and its bias's share."""
+    if not isinstance(norm, Norm):
+        return direction, _dot(None, direction)
+    inputs, earlier = inputs.float(), direction * norm.gain
+    if norm.kind == "layer":
+        inputs, earlier = (each - each.mean(dim=-1, keepdim=True) for each in (inputs, earlier))
+    scale = (inputs.square().mean(dim=-1, keepdim=True) + norm.eps).rsqrt()
+    return earlier * scale, _dot(norm.bias, direction)
+
+
+def _split_block(
+    block: Block, last: dict[str, Activations], direction: Vectors, by: str
+) -> tuple[list[Shares], Float[Tensor, "row 1"]]:
+    """The shares of the block's attention and FFN, whole or split, and that of their biases."""
+    attention, ffn = _dot(last["attn_out"], direction), _dot(last["mlp_out"], direction)
+    bias = _dot(None, direction)
+    if by == "heads":
+        z, out = last["z"], block.attention.out
+        direction, bias = _through(block.attn_out_norm, out(z.flatten(1)), direction)
+        weights = block.attention.output_weights.float()
+        attention = (z * einsum(direction, weights, "row w, head d w -> row head d")).sum(dim=-1)
+        bias = bias + _dot(out.bias, direction)
+    elif by == "neurons":
+        members = block.ffn.members if isinstance(block.ffn, MixtureOfExperts) else [block.ffn]
+        neurons = last["neurons"].view(len(direction), len(members), -1).unbind(1)
+        gates = direction.new_ones(len(direction), 1)
+        if isinstance(block.ffn, MixtureOfExperts):
+            gates = block.ffn.gates(last["router"]).float()
+        each = list(zip(members, neurons, gates.T[..., None], strict=True))
+        output = torch.stack([gate * member.down(active) for member, active, gate in each]).sum(0)
+        direction, bias = _through(block.ffn_out_norm, output, direction)
+        ffn = torch.cat(
+            [
+                gate * active * (direction @ member.values.float().T)
+                for member, active, gate in each
+            ],
+            dim=1,
+        )
+        bias = sum((gate * _dot(member.down.bias, direction) for member, _, gate in each), bias)
+    return [attention, ffn], bias

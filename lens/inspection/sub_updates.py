@@ -1,0 +1,89 @@
+"""`sub_updates`: an FFN's output as a sum of values, each times its coefficient (Geva 2022)."""
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from layerscope.data.prompts import Prompts, spelling_of, text_of
+from layerscope.lens.components import Layers, find_layers, neuron_at
+from layerscope.lens.edits import Edit, edit_options
+from layerscope.lens.entry import experiment
+from layerscope.lens.recording import run
+from layerscope.models.decoder import Decoder
+from layerscope.models.errors import check_range
+from layerscope.models.ffn import MixtureOfExperts
+from layerscope.results.workspace import Location, describe, finish
+
+from .weights import largest, layer_values, value_norms
+
+N_DOMINANT = 10
+_TOKENS_SHOWN = 3
+
+
+def coefficients(
+    model: Decoder,
+    layer: int,
+    neurons: Float[Tensor, "token neuron"],
+    router: Float[Tensor, "token expert"] | None,
+) -> Float[Tensor, "token neuron"]:
+    """The activations, times the router's weights where the layer has experts."""
+    ffn = model.blocks[layer].ffn
+    if router is None or not isinstance(ffn, MixtureOfExperts):
+        return neurons
+    return neurons * ffn.gates(router).repeat_interleave(neurons.shape[1] // router.shape[1], dim=1)
+
+
+@experiment
+@torch.no_grad()
+def sub_updates(
+    model: Decoder,
+    prompt: Prompts,
+    *,
+    position: int = -1,
+    top: int = N_DOMINANT,
+    layers: Layers = None,
+    edits: Edit | list[Edit] | None = None,
+    bos: bool | None = None,
+    workspace: Location | None = None,
+) -> pd.DataFrame:
+    """Each layer's largest sub-updates at one token, and the tokens that each promotes.
+
+    `dominance` is |coefficient| * |value| as a share of the layer's sum. `logit` is what the
+    sub-update adds to the token that the model predicts, under the raw projection.
+    """
+    check_range("top", top, 1, 1000)
+    config = model.config
+    record = ["neurons", "router"] if config.experts else ["neurons"]
+    result = run(model, prompt, record=[*record, ("resid_post", -1)], edits=edits or (), bos=bos)
+    position = result.only_position(position)
+    predicted = model.unembed(result["resid_post", -1][0, position]).argmax()
+    parts, updates = [], []
+    for layer in find_layers(config, layers):
+        router = result["router", layer][:, position] if config.experts_in(layer) else None
+        neurons = result["neurons", layer][:, position].flatten(1)
+        weights, values = coefficients(model, layer, neurons, router)[0], layer_values(model, layer)
+        sizes = weights.float().abs() * value_norms(model, layer)
+        chosen = sizes.topk(min(top, len(sizes))).indices
+        updates.append(weights[chosen, None].float() * values[chosen])
+        columns = {
+            "layer": layer,
+            "component": [str(neuron_at(config, layer, n)) for n in chosen.tolist()],
+            "coefficient": weights[chosen].tolist(),
+            "dominance": (sizes[chosen] / sizes.sum()).tolist(),
+        }
+        parts.append(pd.DataFrame(columns))
+    logits, text = model.project(torch.cat(updates)), model.tokenizer.vocabulary.text
+    promoted = largest(logits, _TOKENS_SHOWN)[1].tolist()
+    table = pd.concat(parts, ignore_index=True).assign(
+        logit=logits[:, predicted].tolist(),
+        promotes=pd.Series([[text([token]) for token in row] for row in promoted]),
+        predicted=text([int(predicted)]),
+        projection="raw",
+    )
+    ids = result.ids[0].tolist()
+    written = text_of(model, prompt, ids, bos)
+    options = {"prompt": written, "position": position}
+    options |= {"top": top, "layers": layers, "bos": bos, **edit_options(edits)}
+    manifest = describe("sub-updates", model, "", ids, options)
+    return finish(table, manifest | spelling_of(model, [written], [ids], bos), model, workspace)

@@ -1,1 +1,0 @@
-"""What experiments give back: intervals, the workspace, notes, exports and commands."""

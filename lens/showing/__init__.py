@@ -1,1 +1,0 @@
-"""How people see things: safe text, token HTML, charts and progress."""

@@ -1,0 +1,1 @@
+"""Linear probes: collecting activations, splitting, fitting, saving and erasing."""

@@ -1,0 +1,1 @@
+"""A battery of probes that shows where each kind of knowledge emerges."""

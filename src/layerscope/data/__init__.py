@@ -1,0 +1,1 @@
+"""What users give: prompts, tables, corpora, labelled text and public data sets."""

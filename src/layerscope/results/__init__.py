@@ -1,0 +1,1 @@
+"""What experiments give back, and how it is stored and shown."""

@@ -1,0 +1,183 @@
+"""`train`: a new decoder in a folder that every command can study."""
+
+import hashlib
+import json
+import logging
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from layerscope.data.corpus import Corpus, CorpusReader
+from layerscope.lens.entry import public
+from layerscope.models.checkpoints.loading import load, pick_device
+from layerscope.models.checkpoints.saving import checkpoint_writers
+from layerscope.models.config import Config
+from layerscope.models.decoder import INITIAL_STD, Decoder
+from layerscope.models.errors import InputError, NotFinite, check_choice, check_pairing
+from layerscope.models.training import Schedule, Trainer, evaluate
+from layerscope.results.progress import progress
+from layerscope.results.replacing import replacing, write_whole
+from layerscope.results.workspace import Location, describe, finish
+
+from .lessons import SYNTHETIC, Lessons, corpus_lessons
+
+log = logging.getLogger(__name__)
+
+SMALL = {"vocab_size": 2048, "context": 128, "width": 64, "n_layers": 2, "n_heads": 4}
+MAX_PARAMETERS = 1_000_000_000
+_STATE_FILE = "training.state"
+_TOKENS_PER_STEP, _REPORTS, _SECONDS_BETWEEN_CHECKPOINTS = 1024, 10, 60
+
+
+@public
+def train(
+    data: Corpus,
+    to: Location = "trained-model",
+    *,
+    config: Config | Mapping[str, Any] | None = None,
+    steps: int = 1000,
+    batch_size: int | None = None,
+    learning_rate: float = 3e-3,
+    size: int | None = None,
+    documents: str = "auto",
+    text: str = "text",
+    max_tokens: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+    dtype: str = "float32",
+    workspace: Location | None = None,
+) -> pd.DataFrame:
+    """Train on a corpus, or on the synthetic task `facts` or `order`, and return the losses.
+
+    `config` holds fields of `ls.Config`, over a small default. Its `vocab_size` bounds the
+    tokenizer that is trained on a corpus. The same call resumes from the last checkpoint in the
+    folder `to`.
+    """
+    check_choice("dtype for training", dtype, ("float32", "bfloat16"))
+    settings = asdict(config) if isinstance(config, Config) else dict(config or {})
+    architecture, folder = Config.from_json(SMALL | settings), Path(to).expanduser()
+    if architecture.width % architecture.n_heads and not settings.get("head_width"):
+        raise InputError(
+            f"A width of {architecture.width} does not divide among {architecture.n_heads} heads."
+        )
+    schedule = Schedule(steps, 1 if batch_size is None else batch_size, learning_rate, seed=seed)
+    if folder.exists() and not (folder / _STATE_FILE).exists() and any(folder.glob("[!.]*")):
+        raise InputError(f"{folder} already holds other files. Choose a new folder with `--to`.")
+    name = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if isinstance(name, str) and name in SYNTHETIC:
+        names = [name]
+        lessons = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
+    else:
+        check_pairing("`size`", size, "a synthetic task", False)
+        reader = CorpusReader(data, documents, text, max_tokens)
+        lessons = corpus_lessons(reader, architecture.vocab_size, architecture.context)
+        names = reader.names
+    length = lessons.train.ids.shape[1] - 1
+    schedule = replace(schedule, batch_size=batch_size or max(1, _TOKENS_PER_STEP // length))
+    model = new_model(architecture, lessons, seed).to(pick_device(device))
+    trainer = Trainer(model, schedule, is_mixed=dtype == "bfloat16")
+    digest = hashlib.sha256(lessons.train.ids.contiguous().numpy().data).hexdigest()
+    job = json.dumps({"data": digest, **asdict(model.config), **asdict(schedule), "dtype": dtype})
+    history = _run(trainer, lessons, folder, job)
+
+    table = pd.DataFrame(history, columns=["step", "train_loss", "validation_loss", "accuracy"])
+    options = {"config": settings, "steps": steps, "batch_size": batch_size, "size": size}
+    options |= {"learning_rate": learning_rate, "seed": seed, "max_tokens": max_tokens}
+    trained = load(folder, device="cpu")
+    manifest = describe(
+        "train",
+        trained,
+        ", ".join(names),
+        digest,
+        options | {"corpus": names, "documents": documents, "text": text},
+    )
+    if history and history[-1][2] > 2 * math.log(model.config.vocab_size):
+        log.warning("The model is far worse than guessing. Train again with a lower learning rate.")
+    log.info("The model is in %s. Study it with --model %s", folder, folder)
+    return finish(table, manifest | {"dtype": dtype}, trained, workspace)
+
+
+def new_model(config: Config, lessons: Lessons, seed: int) -> Decoder:
+    config = replace(config, vocab_size=lessons.tokenizer.backend.get_vocab_size())
+    if lessons.train.ids.shape[1] - 1 > config.context:
+        raise InputError(f"This task needs a context of {lessons.train.ids.shape[1] - 1}.")
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in Decoder(config, seed=None).parameters())
+    if size > MAX_PARAMETERS:
+        raise InputError(f"That model has {size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
+    model = Decoder(config, lessons.tokenizer, seed=seed)
+    for name, weight in model.state_dict().items():  # GPT-2's scale would starve a narrow model
+        if weight.ndim == 2 and "_norm." not in name:
+            weight.mul_(weight.shape[1] ** -0.5 / INITIAL_STD)
+    return model
+
+
+def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[list[float]]:
+    history, steps = _resume(trainer, folder, job), trainer.schedule.steps
+    reports = {steps * n // _REPORTS for n in range(1, _REPORTS + 1)}
+
+    def save() -> float:
+        """The state comes first: it marks the folder as ours, and the rest follows from it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        metadata = {"job": job, "history": json.dumps(history)}
+        with replacing(folder / _STATE_FILE) as draft:
+            safetensors.torch.save_file(trainer.state(), draft, metadata)
+        if lessons.task is not None:
+            write_whole(folder / "task.csv", lessons.task.to_csv(index=False).encode())
+        for name, write in checkpoint_writers(trainer.model).items():
+            with replacing(folder / name) as draft:
+                write(draft)
+        return time.monotonic()
+
+    saved, losses = save(), []
+    with progress("Training", steps - trainer.n_steps) as advance:
+        while trainer.n_steps < steps:
+            try:
+                losses.append(trainer.step(lessons.train))
+            except NotFinite as error:
+                raise InputError(
+                    f"Training diverged at step {trainer.n_steps}. Lower the learning rate, in a "
+                    "new folder."
+                ) from error
+            advance(1)
+            if trainer.n_steps in reports:
+                scores = evaluate(trainer.model, lessons.validation)
+                history.append([trainer.n_steps, sum(losses) / len(losses), *scores])
+                log.info("Step %d: validation loss %.3f", trainer.n_steps, scores[0])
+                losses = []
+            if not losses or time.monotonic() - saved > _SECONDS_BETWEEN_CHECKPOINTS:
+                saved = save()
+    return history
+
+
+def _resume(trainer: Trainer, folder: Path, job: str) -> list[list[float]]:
+    path = folder / _STATE_FILE
+    if not path.exists():
+        return []
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, is_started = file.metadata(), bool(file.get_tensor("steps"))
+        if metadata["job"] != job:
+            if not is_started:
+                return []
+            earlier = json.loads(metadata["job"])
+            changed = [
+                name for name, value in json.loads(job).items() if earlier.get(name) != value
+            ]
+            raise InputError(
+                f"{folder} holds a model that was trained with other settings: "
+                f"{', '.join(changed)}. Choose a new folder with `--to`."
+            )
+        trainer.restore(safetensors.torch.load_file(path, backend="pread"))
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged, so training cannot resume: {error}") from error
+    log.info("Resuming at step %d", trainer.n_steps)
+    return list(json.loads(metadata["history"]))
