@@ -27,6 +27,7 @@ from layerscope.results.workspace import Location, describe, finish
 
 from .confirming import with_confirmation
 from .effects import Scale, component_effects
+from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.tree import Example
@@ -268,7 +269,7 @@ def _confirmed(
             by_position=has_templates,
             is_own=True,
         )
-        scores = averaging.run([[each] for each in chosen], "Confirming", len(chosen))
+        scores = averaging.run(ComponentSets.singly(chosen), "Confirming", len(chosen))
         return scale.table(chosen, scores, list(range(len(examples))))["effect"].to_numpy()
 
     return with_confirmation(table, mean_effects, count)
@@ -295,7 +296,7 @@ def _joint_effect(
         counts = np.unique(np.geomspace(1, len(chosen), _CURVE_POINTS).round()).astype(int).tolist()
     groups = [order[:count] for order in (chosen, *orders) for count in counts]
     rows = list(range(len(sweep.examples)))
-    table = scale.table([""] * len(groups), sweep.run(groups), rows)
+    table = scale.table([""] * len(groups), sweep.run(ComponentSets(groups)), rows)
     random = table["effect"].to_numpy()[len(counts) :].reshape(len(orders), len(counts))
     curve = table[: len(counts)].assign(
         component="+".join(map(str, chosen)),

@@ -14,6 +14,7 @@ from layerscope.lens.components import Component
 from layerscope.models.errors import check_range
 from layerscope.results.intervals import ratio_interval
 
+from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
 from .sweep.rounding import Scores
 from .sweep.screening import strongest
@@ -67,14 +68,14 @@ def component_effects(
     rows = list(range(len(sweep.examples) - n_spare))
     own = replace(sweep, examples=sweep.examples[: len(rows)])
     if top is None:
-        return scale.table(components, own.run([[each] for each in components]), rows)
+        return scale.table(components, own.run(ComponentSets.singly(components)), rows)
     check_range("top", top, 1)
     held_out = list(range(len(rows), len(sweep.examples)))
     if not held_out and len(rows) >= _ROWS_TO_HOLD_OUT_FROM:
         held_out = sorted(Random(seed).sample(rows, len(rows) // 4))
     choosing = sorted({*rows} - {*held_out})
     winners, screening = strongest(own, components, top, choosing)
-    scores = sweep.run([[each] for each in winners], "Scoring the winners", len(winners))
+    scores = sweep.run(ComponentSets.singly(winners), "Scoring the winners", len(winners))
     table = scale.table(winners, scores, rows)
     if held_out:
         log.info(

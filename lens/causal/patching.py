@@ -19,7 +19,7 @@ from layerscope.results.workspace import Location, describe, finish
 from .effects import Scale, component_effects
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
-from .sweep.paths import find_receiver, patch_paths
+from .sweep.paths import Paths, find_receiver
 from .sweep.tree import Example
 from .tasks.task import Columns, Task, read_task, show_tokens
 
@@ -82,7 +82,7 @@ def patch(
         metric or scored.metric,
         memory_gb=memory_gb,
     )
-    high, low = (replace(sweep, examples=side).run([]).base for side in (clean, swapped))
+    high, low = (replace(sweep, examples=side).base_scores() for side in (clean, swapped))
     own = list(range(len(scored.examples)))
     ends = {"clean": float(high[own].mean()), "corrupted": float(low[own].mean())}
     if abs(ends["clean"] - ends["corrupted"]) <= _SMALLEST_GAP * float(high[own].abs().mean()):
@@ -95,7 +95,8 @@ def patch(
         table = _by_position(sweep, scored.examples, chosen, scale)
     elif to is not None:
         senders = [head for head in chosen if receiver is None or head.layer < receiver.layer]
-        table = scale.table(senders, patch_paths(sweep, senders, receiver), own).assign(to=to)
+        scores = sweep.run(Paths(senders, receiver, model.config.n_layers), "Patching paths")
+        table = scale.table(senders, scores, own).assign(to=to)
     else:
         table = component_effects(sweep, chosen, scale, top=top, n_spare=len(spare), seed=seed)
     metric_name = getattr(metric, "__name__", "function") if metric else scored.metric_name

@@ -14,6 +14,7 @@ from layerscope.results.progress import progress
 from layerscope.results.workspace import Location, describe, finish
 
 from .effects import Scale
+from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
 from .tasks.task import Columns, read_task, show_tokens
 
@@ -66,7 +67,7 @@ def trace(
         for row in seeds.tolist()
     ]
     sweep = Sweep(model, [clean], "probability", memory_gb=memory_gb)
-    clean_probability = float(sweep.run([]).base)
+    clean_probability = float(sweep.base_scores())
 
     named = [Component(n, kind) for kind in ("resid", "attention", "mlp") for n in range(n_layers)]
     groups = [[each] if each.kind == "resid" else _around(each, window, n_layers) for each in named]
@@ -74,7 +75,7 @@ def trace(
     with progress("Tracing", len(labels)) as advance:
         for position, label in enumerate(labels):
             restored = [replace(each, edited=frozenset([position])) for each in noisy]
-            scores = replace(sweep, examples=restored).run(groups)
+            scores = replace(sweep, examples=restored).run(ComponentSets(groups))
             part = Scale(torch.ones(samples)).table(named, scores, list(range(samples)))
             part.insert(1, "position", position)
             part.insert(2, "token", label)

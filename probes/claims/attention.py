@@ -179,7 +179,7 @@ def _chinese(model: Decoder) -> Finding:
     result = run(model, [_lead_in(model) + clause for clause in clauses])
     bits = float(result.loss * result.mask[:, 1:].sum()) / math.log(2) / sum(map(len, clauses))
     task = read_task(model, pd.DataFrame({"prompt": _CAT, "answer": ["坏", "破"]}), Columns())
-    probability = float(Sweep(model, task.examples).run([]).base.exp().sum())
+    probability = float(Sweep(model, task.examples).base_scores().exp().sum())
     evidence = (
         f"It needs {bits:.1f} bits for a Chinese character, where their frequencies alone need "
         f"{entropy:.1f}{'' if bits < entropy else ', so it cannot read Chinese'}. It gives the two "

@@ -9,6 +9,7 @@ import torch
 
 from layerscope.data.public import PUBLIC_TASKS
 from layerscope.data.tables import Table
+from layerscope.lens.causal.sweep.component_sets import ComponentSets
 from layerscope.lens.causal.sweep.engine import Sweep
 from layerscope.lens.causal.tasks.task import Columns, read_task
 from layerscope.lens.components import components_of
@@ -109,7 +110,7 @@ def facts_in_ffns(study: Study) -> Outcome:
         for p in ("subject", "last")
     }
     swapped = [replace(each, prompt=each.donor or []) for each in at["last"]]
-    clean, corrupted = (Sweep(model, rows).run([]).base for rows in (at["last"], swapped))
+    clean, corrupted = (Sweep(model, rows).base_scores() for rows in (at["last"], swapped))
     known = ((clean > 1) & (corrupted < -1)).nonzero()[:, 0].tolist()
     if len(known) < 10 or model.config.n_layers < 2:
         return not_applicable(
@@ -127,7 +128,8 @@ def facts_in_ffns(study: Study) -> Outcome:
         )
 
     lost = {
-        p: clean[known] - Sweep(model, [at[p][n] for n in known]).run(groups).edited for p in at
+        p: clean[known] - Sweep(model, [at[p][n] for n in known]).run(ComponentSets(groups)).edited
+        for p in at
     }
     named = {
         f"{kind} at the {'subject' if p == 'subject' else 'last token'}": share(row)

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
+from scipy.stats import mannwhitneyu
 from torch import Tensor
 
 from layerscope.lens.index.survey import Survey
@@ -69,7 +70,7 @@ def _auc(
     scores: Float[Tensor, "token"], high: Bool[Tensor, "token"], low: Bool[Tensor, "token"]
 ) -> float:
     """The chance that a `high` token scores above a `low` one, with ties counted as half."""
-    others = np.sort(scores[low].numpy())
-    below = sum(others.searchsorted(scores[high].numpy(), side).sum() for side in ("left", "right"))
-    n_pairs = len(others) * int(high.sum())
-    return float(below / (2 * n_pairs)) if n_pairs else np.nan
+    if not (high.any() and low.any()):
+        return np.nan
+    n_wins = mannwhitneyu(scores[high], scores[low], method="asymptotic").statistic
+    return float(n_wins) / int(high.sum() * low.sum())

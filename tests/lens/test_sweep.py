@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import layerscope as ls
 from layerscope.lens.causal.sweep import screening, tree
+from layerscope.lens.causal.sweep.component_sets import ComponentSets
 from layerscope.lens.causal.sweep.engine import Sweep
 from layerscope.lens.causal.sweep.tree import Branch, Example
 from layerscope.lens.components import GROUPS, components_of
@@ -110,7 +111,7 @@ def test_a_sweep_equals_one_full_rerun_per_edit(block, data):
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(tree, "_NODES_PER_TREE", data.draw(st.sampled_from([192, 8])))
         memory_gb = data.draw(st.sampled_from([None, 0.001]))
-        scores = Sweep(model, rows, means=means, memory_gb=memory_gb).run(groups)
+        scores = Sweep(model, rows, means=means, memory_gb=memory_gb).run(ComponentSets(groups))
         close(scores.base, [rerun(model, row, [], {}) for row in rows], 5e-4)
         close(
             scores.edited,

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from layerscope.lens.batching import tokens_per_batch
 from layerscope.models.decoder import Decoder
@@ -11,9 +13,10 @@ from layerscope.models.errors import InputError
 from layerscope.results.progress import progress
 
 from .base_run import BaseRun, Replacements, replacements_for
-from .edit_batch import EditBatch, Group
+from .component_sets import ComponentSets
+from .intervention import Interventions
 from .metrics import Metric, scorer
-from .rounding import N_LEADERS, Measure, Scores, with_exact_leaders
+from .rounding import N_LEADERS, Scores, with_exact_leaders
 from .tree import Example, Tree, pack
 
 MAX_SCORES = 200_000_000  # edits times rows
@@ -30,57 +33,62 @@ class Sweep:
     means: Replacements = field(default_factory=dict)
     memory_gb: float | None = None
 
-    def batch_size(self, tree: Tree) -> int:
+    def _batch_size(self, tree: Tree) -> int:
         # Every batch runs its edits' first layer anew, so it should hold a dozen of them.
         wanted = min(12 * tree.n_active, _MOST_TOKENS_FOR_A_DOZEN)
         tokens = tokens_per_batch(self.model, self.memory_gb, len(tree), at_least=wanted)
         return max(1, tokens // tree.n_active)
 
+    def base_scores(self) -> Float[Tensor, "row"]:
+        return self.run(ComponentSets([])).base
+
     def run(
-        self, groups: Sequence[Group], description: str = "Sweeping", n_leaders: int = N_LEADERS
+        self,
+        interventions: Interventions,
+        description: str = "Sweeping",
+        n_leaders: int = N_LEADERS,
     ) -> Scores:
-        n_rows = len(self.examples)
-        if len(groups) * n_rows > MAX_SCORES:
+        n_edits, n_rows = len(interventions), len(self.examples)
+        if n_edits * n_rows > MAX_SCORES:
             raise InputError(
-                f"{len(groups):,} edits on {n_rows:,} rows exceed the limit of {MAX_SCORES:,} "
+                f"{n_edits:,} edits on {n_rows:,} rows exceed the limit of {MAX_SCORES:,} "
                 "scores. Use fewer layers or rows, or `--top`."
             )
 
         def measure(numbers: list[int], in_float32: bool) -> Scores:
             title = f"{description} in float32" if in_float32 else description
-            return self._scores([groups[n] for n in numbers], title, in_float32)
+            return self._scores(interventions, numbers, title, in_float32)
 
-        return self.measured(measure, len(groups), n_leaders)
-
-    def measured(self, measure: Measure, n_groups: int, n_leaders: int = N_LEADERS) -> Scores:
         if self.model.dtype.itemsize < 4:
-            return with_exact_leaders(measure, n_groups, n_leaders)
-        return measure(list(range(n_groups)), False)
+            return with_exact_leaders(measure, n_edits, n_leaders)
+        return measure(list(range(n_edits)), False)
 
     @torch.no_grad()
-    def _scores(self, groups: Sequence[Group], description: str, in_float32: bool) -> Scores:
+    def _scores(
+        self, interventions: Interventions, numbers: list[int], description: str, in_float32: bool
+    ) -> Scores:
         model, n_rows = self.model, len(self.examples)
-        starts = [min(component.layer for component in group) for group in groups]
-        order = sorted(range(len(groups)), key=starts.__getitem__)
-        costs = torch.tensor([model.config.n_layers - start for start in starts] or [0])
-        sites = {component.site for group in groups for component in group}
-        scores = Scores(torch.empty(n_rows), torch.empty(len(groups), n_rows))
+        starts = torch.tensor([interventions.first_layer(number) for number in numbers] or [0])
+        order = starts.argsort(stable=True)
+        costs = model.config.n_layers - starts
+        sites = {site for number in numbers for site in interventions.replaced_sites(number)}
+        scores = Scores(torch.empty(n_rows), torch.empty(len(numbers), n_rows))
         work = int(costs.sum()) * sum(example.length for example in self.examples)
         with progress(description, work) as advance:
             for tree in pack(model, self.examples):
-                base, rows = BaseRun(model, tree, in_float32), torch.tensor(tree.rows)
+                base = BaseRun(model, tree, in_float32, interventions.frozen_sites())
+                rows = torch.tensor(tree.rows)
                 score = scorer(model, tree, self.metric, base.final)
                 scores.base[rows] = score(base.final)[0].float().cpu()
                 size = sum(self.examples[row].length for row in tree.rows)
-                if not groups or not base.edited.any():
+                if not numbers or not base.edited.any():
                     scores.edited[:, rows] = scores.base[rows]
                     advance(int(costs.sum()) * size)
                     continue
                 replacements = replacements_for(model, tree, sites, self.means, in_float32)
-                for batch in torch.tensor(order).split(self.batch_size(tree)):
-                    numbers = batch.tolist()
-                    edits = EditBatch(base, [groups[n] for n in numbers], replacements)
-                    final = edits.run([starts[n] for n in numbers])
+                for batch in order.split(self._batch_size(tree)):
+                    chosen = [numbers[at] for at in batch.tolist()]
+                    final = interventions.run(chosen, base, replacements)
                     scores.edited[batch[:, None], rows] = score(final).float().cpu()
                     advance(int(costs[batch].sum()) * size)
         return scores

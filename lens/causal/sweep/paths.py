@@ -4,6 +4,7 @@ FFNs on the way are recomputed, so they count as part of the path.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,14 +16,9 @@ from layerscope.models.config import Config
 from layerscope.models.decoder import Residual
 from layerscope.models.errors import InputError, excerpt
 from layerscope.models.sites import Site
-from layerscope.results.progress import progress
 
-from .base_run import BaseRun, Replacements, replacements_for
-from .edit_batch import EditBatch
-from .engine import Sweep
-from .metrics import scorer
-from .rounding import Scores
-from .tree import pack
+from .base_run import BaseRun, Replacements
+from .component_sets import EditBatch
 
 
 class Receiver(NamedTuple):
@@ -47,39 +43,38 @@ def find_receiver(config: Config, text: str, senders: Sequence[Component]) -> Re
     return Receiver(head.layer, head.unit[0], part)
 
 
-def patch_paths(sweep: Sweep, senders: Sequence[Component], receiver: Receiver | None) -> Scores:
-    def measure(numbers: list[int], in_float32: bool) -> Scores:
-        return _path_scores(sweep, [senders[n] for n in numbers], receiver, in_float32)
+@dataclass(frozen=True)
+class Paths:
+    """From each of the senders to the receiver."""
 
-    return sweep.measured(measure, len(senders))
+    senders: Sequence[Component]
+    receiver: Receiver | None
+    n_layers: int
 
+    def __len__(self) -> int:
+        return len(self.senders)
 
-@torch.no_grad()
-def _path_scores(
-    sweep: Sweep, senders: Sequence[Component], receiver: Receiver | None, in_float32: bool
-) -> Scores:
-    model, n_rows = sweep.model, len(sweep.examples)
-    frozen = {Site("z", layer) for layer in range(model.config.n_layers)}
-    if receiver:
-        frozen |= {Site(name, receiver.layer) for name in "qkv" if name != receiver.input}
-    sent_at = {head.site for head in senders}
-    scores = Scores(torch.empty(n_rows), torch.empty(len(senders), n_rows))
-    with progress("Patching paths", n_rows * len(senders)) as advance:
-        for tree in pack(model, sweep.examples):
-            base = BaseRun(model, tree, in_float32, frozen)
-            rows, done = torch.tensor(tree.rows), 0
-            score = scorer(model, tree, sweep.metric, base.final)
-            scores.base[rows] = score(base.final)[0].float().cpu()
-            replacements = replacements_for(model, tree, sent_at, {}, in_float32)
-            size = sweep.batch_size(tree)
-            for _, group in groupby(senders, lambda head: head.layer):
-                heads = list(group)
-                for batch in (heads[at : at + size] for at in range(0, len(heads), size)):
-                    final = _run_paths(base, batch, replacements, frozen, receiver)
-                    scores.edited[done : done + len(batch), rows] = score(final).float().cpu()
-                    done += len(batch)
-                    advance(len(batch) * len(rows))
-    return scores
+    def first_layer(self, number: int) -> int:
+        return self.senders[number].layer
+
+    def replaced_sites(self, number: int) -> set[Site]:
+        return {self.senders[number].site}
+
+    def frozen_sites(self) -> set[Site]:
+        frozen = {Site("z", layer) for layer in range(self.n_layers)}
+        if receiver := self.receiver:
+            frozen |= {Site(name, receiver.layer) for name in "qkv" if name != receiver.input}
+        return frozen
+
+    def run(self, numbers: Sequence[int], base: BaseRun, replacements: Replacements) -> Residual:
+        by_layer = groupby((self.senders[number] for number in numbers), lambda head: head.layer)
+        frozen = self.frozen_sites()
+        return torch.cat(
+            [
+                _run_paths(base, [*heads], replacements, frozen, self.receiver)
+                for _, heads in by_layer
+            ]
+        )
 
 
 def _run_paths(

@@ -16,6 +16,7 @@ from layerscope.models.sites import Site
 from layerscope.results.progress import progress
 
 from .base_run import replacements_for, run_layout
+from .component_sets import ComponentSets
 from .engine import Sweep
 from .metrics import Final, read_nodes, scorer
 from .tree import Tree, pack
@@ -48,7 +49,7 @@ def strongest(
         queue = torch.minimum(by_estimate, 3 * by_change).argsort(stable=True)
     effects, end = torch.empty(0), 2 * size
     while True:
-        shortlist = [[components[n]] for n in queue[len(effects) : end].tolist()]
+        shortlist = ComponentSets.singly(components[n] for n in queue[len(effects) : end].tolist())
         scores = sweep.run(shortlist, n_leaders=top)
         effects = torch.cat([effects, (scores.edited - scores.base).sum(dim=1)])
         best = effects.abs().argsort(descending=True, stable=True)[:top]

@@ -154,5 +154,5 @@ def _log_probabilities(
                 places.append((row, column))
     scores = torch.full((len(questions), len(questions[0][1])), -torch.inf)
     if examples:
-        scores[tuple(zip(*places, strict=True))] = Sweep(model, examples).run([]).base
+        scores[tuple(zip(*places, strict=True))] = Sweep(model, examples).base_scores()
     return scores

@@ -1,7 +1,6 @@
 """95% intervals."""
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -96,9 +95,7 @@ def _share_interval(
     return share, float(low), float(high)
 
 
-@cache
 def student_quantile(freedom: int) -> float:
-    """With t = sqrt(freedom) tan(angle), the angle's density is a power of its cosine."""
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    from scipy.special import stdtrit  # commands that only read results start sooner without it
+
+    return float(stdtrit(freedom, 0.975))

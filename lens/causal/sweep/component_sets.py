@@ -1,7 +1,8 @@
-"""Running a batch of edits from a tree's base run."""
+"""The usual intervention: replacing the activations of a component, or of several at once."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +21,31 @@ from .base_run import BaseRun, Replacements
 
 Group = Sequence[Component]  # edited together
 _WRITES_TO = {"z": "attn_out", "neurons": "mlp_out"}
+
+
+@dataclass(frozen=True)
+class ComponentSets:
+    groups: Sequence[Group]
+
+    @classmethod
+    def singly(cls, components: Iterable[Component]) -> "ComponentSets":
+        return cls([[component] for component in components])
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def first_layer(self, number: int) -> int:
+        return min(component.layer for component in self.groups[number])
+
+    def replaced_sites(self, number: int) -> set[Site]:
+        return {component.site for component in self.groups[number]}
+
+    def frozen_sites(self) -> set[Site]:
+        return set()
+
+    def run(self, numbers: Sequence[int], base: BaseRun, replacements: Replacements) -> Residual:
+        batch = EditBatch(base, [self.groups[number] for number in numbers], replacements)
+        return batch.run([self.first_layer(number) for number in numbers])
 
 
 class EditBatch:
