@@ -171,7 +171,7 @@ def test_a_corpus_streams_from_the_hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), DataSets)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     script = (
-        "from layerscope.lens.inputs.corpus import CorpusReader\n"
+        "from layerscope.data.corpus import CorpusReader\n"
         "for end in ('', '/data/*.gz', '/data/b.parquet', '/data/c.txt'):\n"
         "    print(*CorpusReader('hf://datasets/lab/texts' + end).texts())"
     )

@@ -10,6 +10,7 @@ from layerscope.defaults import DEFAULT_TOP_K
 from layerscope.models.checkpoints.files import model_name
 
 from . import options as o
+from .grouping import with_groups
 
 app = typer.Typer()
 
@@ -17,14 +18,13 @@ _MATCHES_SHOWN = 10
 
 
 @app.command()
+@with_groups
 def demo(
+    *,
     dashboard: Annotated[bool, Option(help="Serve the results when they are ready.")] = True,
     port: o.Port = None,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     workspace: o.Workspace = o.WORKSPACE,
 ) -> None:
     """Fill a workspace from the built-in samples and open the dashboard."""
@@ -32,12 +32,12 @@ def demo(
 
     if dashboard:
         free_port(port)  # a port that is taken should be refused before the work
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    loaded = loading.load()
     ls.demo(loaded, workspace=workspace, dashboard=False, seed=seed)
     del loaded  # the server is another process, and needs the memory more
     if dashboard:
         ls.dashboard(
-            workspace, port=port, model=model_name(model, revision), device=device, dtype=dtype
+            workspace, port=port, model=loading.name, device=loading.device, dtype=loading.dtype
         )
 
 
@@ -63,43 +63,36 @@ def dashboard(
 
 
 @app.command()
+@with_groups
 def index(
+    *,
     corpus: Annotated[list[str], Argument(help="Text files, folders of them, or tables.")],
     top_k: Annotated[int, Option(help="Examples kept for each neuron.")] = DEFAULT_TOP_K,
     context: o.Context = None,
     layers: o.Layers = None,
-    documents: o.Documents = "auto",
-    text: o.TextColumn = "text",
+    corpus_reading: o.CorpusReading,
     max_tokens: o.MaxTokens = None,
     batch_size: o.BatchSize = None,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Find every neuron's top examples in a corpus. If interrupted, run it again to resume."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
+    output = results.output()
     table = ls.index(
-        ls.load(model, revision=revision, device=device, dtype=dtype),
+        loading.load(),
         o.file_names(corpus) or [],
         top_k=top_k,
         context=context,
         layers=layers,
-        documents=documents,
-        text=text,
+        **vars(corpus_reading),
         max_tokens=max_tokens,
         bos=bos,
         batch_size=batch_size,
         seed=seed,
         distributed=True,
-        workspace=workspace,
+        workspace=results.workspace,
     )
     if len(table):  # under torchrun, only the first process has the result
         output.export(table)
@@ -107,24 +100,23 @@ def index(
 
 
 @app.command()
+@with_groups
 def neuron(
+    *,
     component: Annotated[str, Argument(help="Such as L10N2601.")],
     examples: Annotated[str, Option(help="top, negative, or a sample of its range.")] = "top",
     index: o.Index = None,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    model: o.ModelName,
+    results: o.Results,
 ) -> None:
     """Show what one neuron fires on and promotes, and the neurons most like it, from the index."""
-    from .output import Output, print_histogram, print_table
+    from .output import print_histogram, print_table
 
-    output, name = Output(workspace, out, json, only_reads=True), model_name(model, revision)
-    table = ls.neuron(name, component, examples=examples, index=index, workspace=workspace)
+    output, name = results.output(only_reads=True), model.name
+    table = ls.neuron(name, component, examples=examples, index=index, workspace=results.workspace)
     output.deliver(table)
-    if not json:
-        chosen = {"index": table.attrs["options"]["index"], "workspace": workspace}
+    if not results.json:
+        chosen = {"index": table.attrs["options"]["index"], "workspace": results.workspace}
         stored = ls.open_index(name, **chosen)
         print("\nIts activations:")
         print_table(stored.statistics[stored.statistics["component"] == table.attrs["data"]])
@@ -136,22 +128,19 @@ def neuron(
 
 
 @app.command()
+@with_groups
 def search(
+    *,
     query: Annotated[str, Argument(help="A token or a word, such as coffee.")],
     exact: Annotated[bool, Option("--exact", help="Heed letter case and spaces.")] = False,
     index: o.Index = None,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    model: o.ModelName,
+    results: o.Results,
 ) -> None:
     """List the neurons that fire on a token, and those that promote or suppress it."""
-    from .output import Output
-
-    output, name = Output(workspace, out, json, only_reads=True), model_name(model, revision)
-    table = ls.search(name, query, exact=exact, index=index, workspace=workspace)
+    output, name = results.output(only_reads=True), model.name
+    table = ls.search(name, query, exact=exact, index=index, workspace=results.workspace)
     output.store(table)
-    for _, rows in [] if json else table.groupby("relation", sort=False):
+    for _, rows in [] if results.json else table.groupby("relation", sort=False):
         output.show(rows.head(_MATCHES_SHOWN).assign(found=len(rows)))
         print()

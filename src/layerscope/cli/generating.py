@@ -15,6 +15,7 @@ from layerscope.models.errors import InputError, check_pairing, excerpt
 from layerscope.results.display import visible
 
 from . import options as o
+from .grouping import with_groups
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -25,7 +26,9 @@ def _edits_option(name: str, metavar: str, help: str) -> Any:
 
 
 @app.command()
+@with_groups
 def generate(
+    *,
     prompts: Annotated[list[str], Argument(help="One or more.")],
     max_new_tokens: int = 40,
     temperature: Annotated[
@@ -53,19 +56,12 @@ def generate(
         ),
     ] = None,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Continue prompts. With edits, the unedited text is shown too."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
+    output = results.output()
     check_pairing("`--probe` or `--layer`", probe or layer, "`--steer`", steer)
     has_edits = zero or fixed or scale or add or steer
     check_pairing("`--positions`", positions not in (None, "all"), "an edit", has_edits)
@@ -73,14 +69,14 @@ def generate(
     for flag, specs in (("set", fixed), ("scale", scale), ("add", add)):
         edits += [_parse_edit(flag, spec, positions or "all") for spec in specs or ()]
     steering = list(map(_parse_steering, steer or ()))
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    loaded = loading.load()
     if steering:
-        opened = ls.open_probe(loaded, probe, layer=layer, workspace=workspace)
+        opened = ls.open_probe(loaded, probe, layer=layer, workspace=results.workspace)
         log.info("Steering with %s at %s", opened.result.name, opened.place)
         edits += [
             opened.steer(label, strength, positions or "text") for label, strength in steering
         ]
-    streams, waiting = len(prompts) == 1 and not json, prompts[:1]
+    streams, waiting = len(prompts) == 1 and not results.json, prompts[:1]
 
     def show(_: int, piece: str) -> None:
         _write("".join(waiting) + piece)
@@ -98,7 +94,7 @@ def generate(
         on_text=show if streams else None,
         bos=bos,
     )
-    for number, row in enumerate([] if json else table.to_dict("records")):
+    for number, row in enumerate([] if results.json else table.to_dict("records")):
         _write("".join(waiting) if streams else "\n" * (number > 0) + row["prompt"] + row["text"])
         _write(f"\n\nUnedited:\n{row['prompt']}{row['unedited']}\n" if edits else "\n")
     output.store(table, loaded)

@@ -10,6 +10,7 @@ import layerscope as ls
 from layerscope.defaults import DEFAULT_CONFIRMED
 
 from . import options as o
+from .grouping import with_groups
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -23,7 +24,9 @@ Components = Annotated[
 
 
 @app.command()
+@with_groups
 def ablate(
+    *,
     components: Components,
     task: Annotated[str | None, Option(help=o.TASK_HELP, rich_help_panel="Task")] = None,
     corpus: Annotated[
@@ -48,25 +51,14 @@ def ablate(
         str | None,
         Option(help="Resample from: corrupted or other.", show_default="corrupted, if given"),
     ] = None,
-    prompt: o.PromptColumn = "prompt",
-    answer: o.AnswerColumn = "answer",
-    foil: o.FoilColumn = None,
-    corrupted: o.CorruptedColumn = None,
-    exact_answers: o.ExactAnswers = False,
-    rows: o.Rows = None,
+    reading: o.PairedTaskReading,
     context: o.Context = None,
-    documents: o.Documents = "auto",
-    text: o.TextColumn = "text",
+    corpus_reading: o.CorpusReading,
     seed: o.Seed = 0,
     memory_gb: o.Memory = None,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Ablate each component in turn. The effect is ablated minus baseline.
 
@@ -74,10 +66,10 @@ def ablate(
     """
     import pandas as pd
 
-    from .output import Output, print_table
+    from .output import print_table
 
-    output = Output(workspace, out, json)
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    output = results.output()
+    loaded = loading.load()
     table = ls.ablate(
         loaded,
         components,
@@ -92,29 +84,25 @@ def ablate(
         metric=metric,
         reference=o.file_names(reference),
         donor=donor,
-        prompt=prompt,
-        answer=answer,
-        foil=foil,
-        corrupted=corrupted,
-        exact_answers=exact_answers,
-        rows=rows,
+        **vars(reading),
         context=context,
-        documents=documents,
-        text=text,
+        **vars(corpus_reading),
         bos=bos,
         seed=seed,
         memory_gb=memory_gb,
     )
     output.deliver(table, loaded, rank_by=table["effect"].abs())
-    if metric == "task" and not corpus and not json:
+    if metric == "task" and not corpus and not results.json:
         log.info("A negative effect means that the answer needs the component.")
-    if together and not json:
+    if together and not results.json:
         print("\nRemoving them one after another, beside random sets of each size:")
         print_table(pd.DataFrame(table["curve"][0]))
 
 
 @app.command()
+@with_groups
 def patch(
+    *,
     components: Components,
     task: o.Task,
     direction: Annotated[
@@ -127,28 +115,16 @@ def patch(
     ] = None,
     layers: o.Layers = None,
     top: o.Top = None,
-    prompt: o.PromptColumn = "prompt",
-    answer: o.AnswerColumn = "answer",
-    foil: o.FoilColumn = None,
-    corrupted: o.CorruptedColumn = None,
-    exact_answers: o.ExactAnswers = False,
-    rows: o.Rows = None,
+    reading: o.PairedTaskReading,
     seed: o.Seed = 0,
     memory_gb: o.Memory = None,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Patch activations. The effect is 0 at the corrupted run's score and 1 at the clean run's."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    output = results.output()
+    loaded = loading.load()
     table = ls.patch(
         loaded,
         components,
@@ -159,12 +135,7 @@ def patch(
         to=to,
         layers=layers,
         top=top,
-        prompt=prompt,
-        answer=answer,
-        foil=foil,
-        corrupted=corrupted,
-        exact_answers=exact_answers,
-        rows=rows,
+        **vars(reading),
         bos=bos,
         seed=seed,
         memory_gb=memory_gb,
@@ -173,7 +144,9 @@ def patch(
 
 
 @app.command()
+@with_groups
 def trace(
+    *,
     prompt: str,
     subject: Annotated[str, Option(help="The words of the prompt that get noise.")],
     answer: Annotated[str, Option(help="What should follow the prompt.")],
@@ -186,20 +159,13 @@ def trace(
     exact_answers: o.ExactAnswers = False,
     seed: o.Seed = 0,
     memory_gb: o.Memory = None,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Trace a fact: blur its subject, and see which restored state brings the answer back."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    output = results.output()
+    loaded = loading.load()
     table = ls.trace(
         loaded,
         prompt,

@@ -1,12 +1,18 @@
 """Options that several commands share."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+import layerscope as ls
 from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.models.checkpoints.files import model_name
 from layerscope.models.config import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from .output import Output
 
 MODEL, WORKSPACE = DEFAULT_MODEL, Path(DEFAULT_WORKSPACE)
 _MODEL, _RESULTS, _TASK = "Model", "Results", "Task"
@@ -106,6 +112,63 @@ Rows = Annotated[
         rich_help_panel=_TASK,
     ),
 ]
+
+
+@dataclass
+class ModelName:
+    model: Model = MODEL
+    revision: Revision = None
+
+    @property
+    def name(self) -> str:
+        return model_name(self.model, self.revision)
+
+
+@dataclass
+class Loading(ModelName):
+    device: Device = None
+    dtype: Dtype = "float32"
+
+    def load(self) -> "ls.Decoder":
+        return ls.load(**vars(self))
+
+    def load_without_weights(self) -> "ls.Decoder":
+        from layerscope.models.checkpoints.loading import pick_device
+
+        pick_device(self.device)  # one that is absent is refused, as by every other command
+        return replace(self, device="meta").load()
+
+
+@dataclass
+class Results:
+    workspace: Workspace = WORKSPACE
+    out: Out = None
+    json: Json = False
+
+    def output(self, only_reads: bool = False) -> "Output":
+        from .output import Output  # it imports pandas, which `--help` should not wait for
+
+        return Output(**vars(self), only_reads=only_reads)
+
+
+@dataclass
+class TaskReading:
+    prompt: PromptColumn = "prompt"
+    answer: AnswerColumn = "answer"
+    foil: FoilColumn = None
+    exact_answers: ExactAnswers = False
+    rows: Rows = None
+
+
+@dataclass
+class PairedTaskReading(TaskReading):
+    corrupted: CorruptedColumn = None
+
+
+@dataclass
+class CorpusReading:
+    documents: Documents = "auto"
+    text: TextColumn = "text"
 
 
 def file_names(arguments: list[str] | None) -> list[Any] | None:

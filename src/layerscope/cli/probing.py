@@ -9,6 +9,7 @@ import layerscope as ls
 from layerscope.defaults import TASK_TOKENS
 
 from . import options as o
+from .grouping import with_groups
 
 app = typer.Typer()
 
@@ -26,7 +27,9 @@ def _option(panel: str, help: str, default: str | bool = True) -> Any:
 
 
 @app.command()
+@with_groups
 def probe(
+    *,
     data: Annotated[str, Argument(help=_DATA_HELP)],
     test: Annotated[str | None, _option(_DATA, "Test data.", "a held-out fifth")] = None,
     text: Annotated[str | None, _option(_DATA, "A column's name or number.", "text")] = None,
@@ -54,21 +57,14 @@ def probe(
     layers: o.Layers = None,
     batch_size: o.BatchSize = None,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Fit a linear probe on each layer, beside its baselines and controls."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
+    output = results.output()
     table = ls.probe(
-        ls.load(model, revision=revision, device=device, dtype=dtype),
+        loading.load(),
         data,
         test=test,
         text=text,
@@ -86,7 +82,7 @@ def probe(
         bos=bos,
         batch_size=batch_size,
         seed=seed,
-        workspace=workspace,
+        workspace=results.workspace,
     )
     output.export(table)
     best_first = table.get("accuracy", table.get("r2")) if site == "heads" else None
@@ -94,66 +90,58 @@ def probe(
 
 
 @app.command()
+@with_groups
 def apply(
+    *,
     text: str,
     probe: o.Probe = None,
     layer: o.ProbeLayer = None,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    loading: o.Loading,
+    results: o.Results,
 ) -> None:
     """Read a text token by token with a saved probe."""
-    from .output import Output
-
-    output = Output(workspace, out, json, only_reads=True)
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
-    output.deliver(ls.apply(loaded, text, probe=probe, layer=layer, workspace=workspace), loaded)
+    output = results.output(only_reads=True)
+    loaded = loading.load()
+    output.deliver(
+        ls.apply(loaded, text, probe=probe, layer=layer, workspace=results.workspace), loaded
+    )
 
 
 @app.command()
+@with_groups
 def erase(
+    *,
     probe: o.Probe = None,
     layer: o.ProbeLayer = None,
     corpus: Annotated[
         list[str] | None, Option(help="Text to score.", show_default="the probe's test texts")
     ] = None,
-    documents: o.Documents = "auto",
-    text: o.TextColumn = "text",
+    corpus_reading: o.CorpusReading,
     max_tokens: Annotated[int, Option(help="How much text to score.")] = 2048,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    loading: o.Loading,
+    results: o.Results,
 ) -> None:
     """Erase what a saved probe reads (LEACE), and compare the loss with erasing at random."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
+    output = results.output()
     table = ls.erase(
-        ls.load(model, revision=revision, device=device, dtype=dtype),
+        loading.load(),
         probe,
         layer=layer,
         corpus=o.file_names(corpus),
-        documents=documents,
-        text=text,
+        **vars(corpus_reading),
         max_tokens=max_tokens,
         seed=seed,
-        workspace=workspace,
+        workspace=results.workspace,
     )
     output.export(table)
     output.show(table)
 
 
 @app.command()
+@with_groups
 def roles(
+    *,
     data: Annotated[str, Argument(help="samples, or public.")] = "samples",
     tasks: Annotated[
         str | None, Option(help="Such as syntax,intent.", show_default="all nine")
@@ -161,35 +149,28 @@ def roles(
     sentiment: Annotated[str | None, Option(help="A table for the sentiment task.")] = None,
     max_tokens: Annotated[int, Option(help="Sampled for each task.")] = TASK_TOKENS,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
+    loading: o.Loading,
     bos: o.Bos = None,
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Map what each layer holds, from token identity to sarcasm."""
     import pandas as pd
 
     from layerscope.probes.roles.figure import task_summary
 
-    from .output import Output
-
-    output = Output(workspace, out, json)
+    output = results.output()
     table = ls.roles(
-        ls.load(model, revision=revision, device=device, dtype=dtype),
+        loading.load(),
         data,
         tasks=tasks,
         sentiment=sentiment,
         max_tokens=max_tokens,
         bos=bos,
         seed=seed,
-        workspace=workspace,
+        workspace=results.workspace,
     )
     output.export(table)
     output.show(task_summary(table))
-    if not json:
+    if not results.json:
         print("\nThe rise in loss when a layer is removed:")
         output.show(pd.DataFrame(table.attrs["removal"]))

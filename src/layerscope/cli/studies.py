@@ -12,6 +12,7 @@ from layerscope.defaults import TEST_TOKENS
 from layerscope.models.errors import check_pairing
 
 from . import options as o
+from .grouping import with_groups
 
 app = typer.Typer()
 
@@ -26,7 +27,9 @@ _MEMORY_SHOWN = {
 
 
 @app.command()
+@with_groups
 def memory(
+    *,
     corpus: Annotated[
         list[str] | None, Argument(help="The text of triggers.", show_default="the newest index")
     ] = None,
@@ -42,24 +45,18 @@ def memory(
     zero: o.Zero = None,
     layers: o.Layers = None,
     max_tokens: o.MaxTokens = None,
-    documents: o.Documents = "auto",
-    text: o.TextColumn = "text",
+    corpus_reading: o.CorpusReading,
     test_tokens: Annotated[int, Option(help="How much held-out text to sample.")] = TEST_TOKENS,
     keys: Annotated[int, Option(help="Neurons in each layer for the token-removal test.")] = 16,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
+    loading: o.Loading,
     untrained: o.Untrained = False,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Test whether the FFNs are key-value memories (Geva et al. 2021 and 2022)."""
-    from .output import Output, print_findings
+    from .output import print_findings
 
-    output = Output(workspace, out, json)
+    output = results.output()
     is_study = corpus or test or index or max_tokens or (test_tokens, keys) != (TEST_TOKENS, 16)
     check_pairing("A corpus, or an option of the study,", is_study, "no `--prompt`", prompt is None)
     check_pairing(
@@ -68,7 +65,7 @@ def memory(
         "`--prompt`",
         prompt,
     )
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    loaded = loading.load()
     loaded = loaded.untrained(seed) if untrained else loaded
     if prompt is not None:
         edits = [ls.zero(name) for name in zero or ()]
@@ -84,23 +81,24 @@ def memory(
         index=index,
         layers=layers,
         max_tokens=max_tokens,
-        documents=documents,
-        text=text,
+        **vars(corpus_reading),
         test_tokens=test_tokens,
         keys=keys,
         seed=seed,
-        workspace=workspace,
+        workspace=results.workspace,
     )
     output.export(table)
     by_layer = table.pivot_table(index="layer", columns="measure", values="value")
     output.show(
         by_layer.reindex(columns=list(_MEMORY_SHOWN)).rename(columns=_MEMORY_SHOWN).reset_index()
     )
-    print_findings([] if json else table.attrs["findings"])
+    print_findings([] if results.json else table.attrs["findings"])
 
 
 @app.command()
+@with_groups
 def claims(
+    *,
     data: Annotated[str, Argument(help="samples, or public.")] = "samples",
     only: Annotated[str | None, Option(help="Such as 1-10 or 3,8.", show_default="all")] = None,
     add: Annotated[
@@ -108,26 +106,21 @@ def claims(
     ] = None,
     again: Annotated[bool, Option("--again", help="Do not reuse finished claims.")] = False,
     seed: o.Seed = 0,
-    model: o.Model = o.MODEL,
-    revision: o.Revision = None,
+    loading: o.Loading,
     untrained: o.Untrained = False,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Test the textbook's claims about Transformers, and write a report."""
-    from .output import Output, print_findings
+    from .output import print_findings
 
-    output = Output(workspace, out, json)
-    loaded = ls.load(model, revision=revision, device=device, dtype=dtype)
+    output = results.output()
+    loaded = loading.load()
     loaded = loaded.untrained(seed) if untrained else loaded
     table = ls.claims(
-        loaded, data, only=only, add=add or (), again=again, seed=seed, workspace=workspace
+        loaded, data, only=only, add=add or (), again=again, seed=seed, workspace=results.workspace
     )
     output.export(table)
-    rows = [] if json else table.to_dict("records")
+    rows = [] if results.json else table.to_dict("records")
     for row in rows:
         asides = [each | {"claim": f"Aside: {each['claim']}"} for each in row["asides"]]
         title = f"{row['claim']}. {row['statement']}"
@@ -135,7 +128,9 @@ def claims(
 
 
 @app.command()
+@with_groups
 def train(
+    *,
     data: Annotated[list[str], Argument(help="A corpus, or the synthetic task facts or order.")],
     to: Annotated[Path, Option(help="The new model's folder.")] = Path("trained-model"),
     settings: Annotated[
@@ -150,20 +145,15 @@ def train(
     size: Annotated[
         int | None, Option(help="Rows of a synthetic task.", show_default="1,024 facts")
     ] = None,
-    documents: o.Documents = "auto",
-    text: o.TextColumn = "text",
+    corpus_reading: o.CorpusReading,
     max_tokens: o.MaxTokens = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     dtype: Annotated[str, Option(help="float32, or bfloat16 for mixed precision.")] = "float32",
-    workspace: o.Workspace = o.WORKSPACE,
-    out: o.Out = None,
-    json: o.Json = False,
+    results: o.Results,
 ) -> None:
     """Train a small decoder that every other command can study. Run it again to resume."""
-    from .output import Output
-
-    output = Output(workspace, out, json)
+    output = results.output()
     table = ls.train(
         o.file_names(data) or [],
         to,
@@ -172,13 +162,12 @@ def train(
         batch_size=batch_size,
         learning_rate=learning_rate,
         size=size,
-        documents=documents,
-        text=text,
+        **vars(corpus_reading),
         max_tokens=max_tokens,
         seed=seed,
         device=device,
         dtype=dtype,
-        workspace=workspace,
+        workspace=results.workspace,
     )
     output.export(table)
     output.show(table)
