@@ -1,7 +1,6 @@
 """`ablate`: how much a task's score changes when components are removed."""
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import chain
@@ -13,12 +12,11 @@ import torch
 from jaxtyping import Float
 
 from layerscope.data.corpus import Corpus, CorpusReader
-from layerscope.data.prompts import Sequences
 from layerscope.data.tables import Table
 from layerscope.defaults import DEFAULT_CONFIRMED, DEFAULT_CONTEXT
-from layerscope.lens.components import Component, Layers, components_of, find_components
+from layerscope.lens.components import Component, Layers, find_components
 from layerscope.lens.entry import experiment
-from layerscope.lens.means import has_mean, read_reference, site_means
+from layerscope.lens.means import has_mean, read_reference
 from layerscope.lens.positions import Positions, positions_name
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice, check_pairing, check_range
@@ -26,7 +24,9 @@ from layerscope.results.reproducing import FROM_PYTHON
 from layerscope.results.workspace import Location, describe, finish
 
 from .confirming import with_confirmation
-from .effects import Scale, component_effects
+from .effects import EffectScale, component_effects
+from .joint_ablation import joint_effect, random_orders
+from .mean_ablation import with_means
 from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
@@ -34,9 +34,6 @@ from .sweep.tree import Example
 from .tasks.task import Columns, Task, corpus_task, one_row, read_task, show_tokens
 
 log = logging.getLogger(__name__)
-
-_RANDOM_SETS, _CURVE_POINTS = 20, 8
-_LARGEST_SHARE_OF_ONE_ANSWER = 0.75
 
 
 @experiment
@@ -123,7 +120,7 @@ def ablate(
     if metric not in ("task", "loss"):
         sweep = replace(sweep, metric=metric)
         metric_name = "KL" if metric == "kl" else getattr(metric, "__name__", "function")
-    orders = _random_orders(model, chosen, seed) if together else []
+    orders = random_orders(model, chosen, seed) if together else []
     reference_names = None
     if mode == "mean":
         sequences = [example.prompt for example in scored.examples]
@@ -131,7 +128,7 @@ def ablate(
             reader = CorpusReader(reference, documents, text)
             sequences = read_reference(model, reader, context, bos)
             reference_names = reader.names
-        sweep = _with_means(
+        sweep = with_means(
             sweep,
             chain(chosen, *orders),
             sequences,
@@ -147,9 +144,9 @@ def ablate(
             len(scored.examples),
         )
 
-    scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
+    scale = EffectScale(torch.tensor([float(example.n_read) for example in examples]))
     if together:
-        table = _joint_effect(sweep, chosen, orders, scale)
+        table = joint_effect(sweep, chosen, orders, scale)
     else:
         table = component_effects(sweep, chosen, scale, top=top, n_spare=len(spare), seed=seed)
     if is_confirmable and confirm:
@@ -158,17 +155,25 @@ def ablate(
         log.warning("The model prefers the foils, so a negative effect strengthens a wrong answer")
     table = table.assign(mode=mode, positions=positions_name(positions), metric=metric_name)
     options = {
-        **{
-            "components": names,
-            "mode": mode,
-            "positions": positions_name(positions),
-            "layers": layers,
-        },
-        **{"top": top, "together": together, "metric": metric_name, "reference": reference_names},
-        **{"donor": donor, "exact_answers": exact_answers, "rows": len(scored.examples)},
-        **{"context": context if reads_text else None, "documents": documents, "text": text},
-        **{"corpus": corpus_names, "confirm": confirm},
-        **{"bos": bos, "seed": seed, **asdict(columns)},
+        "components": names,
+        "mode": mode,
+        "positions": positions_name(positions),
+        "layers": layers,
+        "top": top,
+        "together": together,
+        "metric": metric_name,
+        "reference": reference_names,
+        "donor": donor,
+        "exact_answers": exact_answers,
+        "rows": len(scored.examples),
+        "context": context if reads_text else None,
+        "documents": documents,
+        "text": text,
+        "corpus": corpus_names,
+        "confirm": confirm,
+        "bos": bos,
+        "seed": seed,
+        **asdict(columns),
     }
     manifest = describe(
         "ablate", model, "" if is_written else scored.name, scored.content(), options
@@ -212,44 +217,6 @@ def _past_the_first_position(examples: Sequence[Example]) -> list[Example]:
     return [replace(example, edited=example.edited - {0}) for example in examples]
 
 
-def _with_means(
-    sweep: Sweep,
-    components: Iterable[Component],
-    reference: Sequences,
-    *,
-    by_position: bool,
-    is_own: bool,
-) -> Sweep:
-    """`is_own` says that the reference is the task's own prompts."""
-    prompts = [example.prompt for example in sweep.examples] if by_position else []
-    sites = {component.site for component in components}
-    means = site_means(sweep.model, sites, reference, prompts)
-    if not by_position:
-        return replace(sweep, means=means.tables)
-    pairs = zip(sweep.examples, means.rows, strict=True)
-    examples = [replace(example, mean_rows=rows) for example, rows in pairs]
-    if is_own:
-        examples = _pooled_where_answers_agree(examples)
-    return replace(sweep, examples=examples, means=means.tables)
-
-
-def _pooled_where_answers_agree(examples: list[Example]) -> list[Example]:
-    """A template's mean keeps what its rows share, so it could not remove their one answer."""
-    answers: dict[tuple[int, ...], Counter[str]] = defaultdict(Counter)
-    for example in examples:
-        right = [branch.ids for branch in example.branches if branch.weight > 0]
-        answers[tuple(example.mean_rows[:1])][str(right)] += 1
-    agreeing = {
-        template
-        for template, counts in answers.items()
-        if max(counts.values()) > _LARGEST_SHARE_OF_ONE_ANSWER * counts.total()
-    }
-    return [
-        replace(example, mean_rows=()) if tuple(example.mean_rows[:1]) in agreeing else example
-        for example in examples
-    ]
-
-
 def _confirmed(
     table: pd.DataFrame, sweep: Sweep, task: Task, count: int, has_templates: bool
 ) -> pd.DataFrame:
@@ -258,11 +225,11 @@ def _confirmed(
     if not (has_mean(prompts) and any(example.edited for example in examples)):
         log.info("Nothing is confirmed with the mean, which needs more tokens past the first")
         return table
-    scale = Scale(torch.tensor([float(example.n_read) for example in examples]))
+    scale = EffectScale(torch.tensor([float(example.n_read) for example in examples]))
 
     def mean_effects(rows: list[int]) -> Float[np.ndarray, "row"]:
         chosen = [Component.parse(name) for name in table["component"][rows]]
-        averaging = _with_means(
+        averaging = with_means(
             replace(sweep, examples=examples),
             chosen,
             prompts,
@@ -273,43 +240,3 @@ def _confirmed(
         return scale.table(chosen, scores, list(range(len(examples))))["effect"].to_numpy()
 
     return with_confirmation(table, mean_effects, count)
-
-
-def _random_orders(model: Decoder, chosen: list[Component], seed: int) -> list[list[Component]]:
-    """Lists like `chosen`, in which each component gives way to a random one of its kind."""
-    random, kinds = Random(seed), [component.kind for component in chosen]
-    layers = range(model.config.n_layers)
-    pools = {kind: components_of(model.config, [kind], layers) for kind in dict.fromkeys(kinds)}
-    orders = []
-    for _ in range(_RANDOM_SETS):
-        drawn = {kind: random.sample(pool, kinds.count(kind)) for kind, pool in pools.items()}
-        orders.append([drawn[kind].pop() for kind in kinds])
-    return orders
-
-
-def _joint_effect(
-    sweep: Sweep, chosen: list[Component], orders: Sequence[list[Component]], scale: Scale
-) -> pd.DataFrame:
-    """One row for the whole set. Its `curve` removes ever more of it, in the order given."""
-    counts = list(range(1, len(chosen) + 1))
-    if len(counts) > _CURVE_POINTS:
-        counts = np.unique(np.geomspace(1, len(chosen), _CURVE_POINTS).round()).astype(int).tolist()
-    groups = [order[:count] for order in (chosen, *orders) for count in counts]
-    rows = list(range(len(sweep.examples)))
-    table = scale.table([""] * len(groups), sweep.run(ComponentSets(groups)), rows)
-    random = table["effect"].to_numpy()[len(counts) :].reshape(len(orders), len(counts))
-    curve = table[: len(counts)].assign(
-        component="+".join(map(str, chosen)),
-        removed=counts,
-        random_effect=random.mean(axis=0),
-        random_min=random.min(axis=0),
-        random_max=random.max(axis=0),
-    )
-    points = curve[
-        ["removed", "effect", "low", "high", "random_effect", "random_min", "random_max"]
-    ]
-    return (
-        curve.tail(1)
-        .assign(curve=pd.Series([points.to_dict("records")], curve.index[-1:]))
-        .reset_index(drop=True)
-    )

@@ -25,7 +25,7 @@ _ROWS_TO_HOLD_OUT_FROM = 40
 
 
 @dataclass(frozen=True)
-class Scale:
+class EffectScale:
     """An effect is the sum over rows of (score - origin), divided by the sum of their units."""
 
     units: Float[Tensor, "row"]
@@ -54,7 +54,7 @@ class Scale:
 def component_effects(
     sweep: Sweep,
     components: Sequence[Component],
-    scale: Scale,
+    scale: EffectScale,
     *,
     top: int | None = None,
     n_spare: int = 0,

@@ -16,7 +16,7 @@ from layerscope.results.progress import progress
 from layerscope.results.reproducing import FROM_PYTHON
 from layerscope.results.workspace import Location, describe, finish
 
-from .effects import Scale, component_effects
+from .effects import EffectScale, component_effects
 from .sweep.engine import Sweep
 from .sweep.metrics import MetricFunction
 from .sweep.paths import Paths, find_receiver
@@ -90,7 +90,7 @@ def patch(
             f"The clean and corrupted runs score alike ({ends['clean']:.4f} and "
             f"{ends['corrupted']:.4f}), so no share of their difference can be measured."
         )
-    scale = Scale(high - low, low)
+    scale = EffectScale(high - low, low)
     if by_position:
         table = _by_position(sweep, scored.examples, chosen, scale)
     elif to is not None:
@@ -104,14 +104,18 @@ def patch(
         direction=direction, positions=positions_name(positions), metric=metric_name, **ends
     )
     options = {
-        **{
-            "components": names,
-            "direction": direction,
-            "positions": positions_name(positions),
-            "to": to,
-        },
-        **{"by_position": by_position, "layers": layers, "top": top, "metric": metric_name},
-        **{"exact_answers": exact_answers, "rows": len(own), "bos": bos, "seed": seed},
+        "components": names,
+        "direction": direction,
+        "positions": positions_name(positions),
+        "to": to,
+        "by_position": by_position,
+        "layers": layers,
+        "top": top,
+        "metric": metric_name,
+        "exact_answers": exact_answers,
+        "rows": len(own),
+        "bos": bos,
+        "seed": seed,
         **asdict(columns),
     }
     manifest = describe("patch", model, scored.name, scored.content(), options)
@@ -135,7 +139,7 @@ def _check_pairs(task: Task) -> None:
 
 
 def _by_position(
-    sweep: Sweep, clean: list[Example], components: list[Component], scale: Scale
+    sweep: Sweep, clean: list[Example], components: list[Component], scale: EffectScale
 ) -> pd.DataFrame:
     """Prompts of different lengths are aligned at their ends, where positions are negative."""
     lengths = [len(example.prompt) for example in clean]

@@ -13,7 +13,7 @@ from layerscope.models.errors import check_range
 from layerscope.results.progress import progress
 from layerscope.results.workspace import Location, describe, finish
 
-from .effects import Scale
+from .effects import EffectScale
 from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
 from .tasks.task import Columns, read_task, show_tokens
@@ -76,7 +76,7 @@ def trace(
         for position, label in enumerate(labels):
             restored = [replace(each, edited=frozenset([position])) for each in noisy]
             scores = replace(sweep, examples=restored).run(ComponentSets(groups))
-            part = Scale(torch.ones(samples)).table(named, scores, list(range(samples)))
+            part = EffectScale(torch.ones(samples)).table(named, scores, list(range(samples)))
             part.insert(1, "position", position)
             part.insert(2, "token", label)
             parts.append(part.assign(in_subject=position in clean.edited))

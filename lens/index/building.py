@@ -27,9 +27,9 @@ from layerscope.results.workspace import Location, Result, Workspace, describe
 
 from . import layout
 from .examples import SAMPLE_BINS
+from .processes import joined_processes
 from .scanning import Scan
 from .statistics import LayerStatistics
-from .team import joined_team
 from .tokens import CorpusTokens
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def index(
     with (
         store.draft() as draft,
         TemporaryDirectory(dir=store.folder, prefix=".draft-") as scratch,
-        joined_team(distributed) as team,
+        joined_processes(distributed) as processes,
     ):
         # Tokenising comes first, so that a bad file is found before the long part begins.
         windows = (w for w in reader.windows(model, context, bos) if len(w.ids) > 1)
@@ -111,15 +111,15 @@ def index(
         key = hashlib.sha256(
             json.dumps([identity.fingerprint, job, top_k, chosen]).encode()
         ).digest()
-        team.check_same(key)
+        processes.check_same(key)
         log.info("Indexing %d tokens in %d windows", tokens.n_tokens, len(tokens.windows))
-        name = f".checkpoint-{key.hex()[:16]}-{team.rank}-of-{team.size}"
+        name = f".checkpoint-{key.hex()[:16]}-{processes.rank}-of-{processes.size}"
         scan = Scan(model, tokens, chosen, top_k, seed, store.folder / name)
-        scan.read(tokens.share(team.rank, team.size), batch_size)
+        scan.read(tokens.share(processes.rank, processes.size), batch_size)
         for statistics in scan.statistics.values():
-            team.merge(statistics)
+            processes.merge(statistics)
         table = pd.DataFrame()
-        if team.rank == 0:
+        if processes.rank == 0:
             table = _save_layers(model, scan.statistics, draft)
             table.attrs = manifest
             tokens.save(draft / layout.CORPUS_FILE)
@@ -127,7 +127,7 @@ def index(
             earlier = store.results("index", identity, dtype=manifest["dtype"])
             _save_values(model, chosen, draft, earlier)
             _named(table, store.publish(draft, table))
-        team.wait()
+        processes.wait()
         scan.checkpoint.unlink(missing_ok=True)
     return table
 

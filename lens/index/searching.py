@@ -12,8 +12,8 @@ from layerscope.models.errors import InputError, check_range, check_text, excerp
 from layerscope.models.tokenizer import whole_characters
 from layerscope.results.workspace import Location
 
+from .all_neurons import AllNeurons
 from .reading import NeuronIndex, index_with, open_indexes
-from .survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _RELATIONS = ["fires on", "fires negatively on", "promotes", "suppresses"]
 _COLUMNS = ["component", "relation", "token", "examples", "activation", "rank", "logit"]
 
 
-class Finder(Survey):
+class Finder(AllNeurons):
     def __init__(self, index: NeuronIndex) -> None:
         super().__init__(index)
         # A neuron that seldom fires has top examples at which it is off. It does not fire on them.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from layerscope.data.tables import Table
 from layerscope.lens.batching import batches, watch
-from layerscope.lens.causal.effects import Scale
+from layerscope.lens.causal.effects import EffectScale
 from layerscope.lens.causal.sweep.engine import MAX_SCORES
 from layerscope.lens.causal.sweep.rounding import Scores
 from layerscope.lens.causal.sweep.tree import Branch, Example
@@ -97,7 +97,7 @@ def attribute(
             shares.index_add_(0, owners[batch.rows], torch.cat([*parts, bias], dim=1).cpu())
             totals.index_add_(0, owners[batch.rows], logits.cpu())
             advance(len(batch.rows))
-    scale = Scale(torch.ones(n_rows), origins=torch.zeros(n_rows))
+    scale = EffectScale(torch.ones(n_rows), origins=torch.zeros(n_rows))
     table = scale.table(names, Scores(totals, shares.T), list(range(n_rows)))
     table = table.rename(columns={"baseline": "total"})
     options = {

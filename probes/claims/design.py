@@ -15,8 +15,8 @@ from layerscope.results.intervals import mean_of
 from layerscope.results.progress import progress
 from layerscope.results.report import Figure
 from layerscope.results.verdicts import judged
-from layerscope.training.lessons import ORDER_LENGTH, SYNTHETIC, Lessons
 from layerscope.training.train import new_model
+from layerscope.training.training_data import ORDER_LENGTH, SYNTHETIC, TrainingData
 
 from .claim import Outcome, Study, bars, claim
 
@@ -25,7 +25,7 @@ Accuracies = Float[np.ndarray, "seed"]
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingPlan:
     """How a claim's models are trained. They are so small that the CPU is the fastest device."""
 
     task: str
@@ -41,19 +41,17 @@ class Course:
 
 
 @cache
-def _accuracies(course: Course, config: Config, first_seed: int) -> Accuracies:
+def _accuracies(plan: TrainingPlan, config: Config, first_seed: int) -> Accuracies:
     found = []
-    with progress(f"Training {N_SEEDS} models on {course.task}", N_SEEDS) as advance:
+    with progress(f"Training {N_SEEDS} models on {plan.task}", N_SEEDS) as advance:
         for seed in range(first_seed, first_seed + N_SEEDS):
-            lessons = _lessons(course.task, course.size, seed)
-            schedule = Schedule(
-                course.steps, course.batch_size, course.learning_rate, course.warm_up, seed
-            )
-            trainer = Trainer(new_model(config, lessons, seed), schedule)
+            training_data = _training_data(plan.task, plan.size, seed)
+            schedule = Schedule(plan.steps, plan.batch_size, plan.learning_rate, plan.warm_up, seed)
+            trainer = Trainer(new_model(config, training_data, seed), schedule)
             try:
-                for _ in range(course.steps):
-                    trainer.step(lessons.train)
-                found.append(evaluate(trainer.model, lessons.validation)[1])
+                for _ in range(plan.steps):
+                    trainer.step(training_data.train)
+                found.append(evaluate(trainer.model, training_data.validation)[1])
             except NotFinite:  # it diverged
                 found.append(0.0)
             advance(1)
@@ -61,7 +59,7 @@ def _accuracies(course: Course, config: Config, first_seed: int) -> Accuracies:
 
 
 @cache
-def _lessons(task: str, size: int, seed: int) -> Lessons:
+def _training_data(task: str, size: int, seed: int) -> TrainingData:
     return SYNTHETIC[task](size, seed)
 
 
@@ -70,8 +68,8 @@ def _figure(arms: dict[str, Accuracies]) -> Figure:
 
 
 # The facts are many because attention alone learns 1,024, which leaves an FFN nothing to add.
-_ORDER, _FACTS = Course("order", 300, 64), Course("facts", 1500, 512)
-_DEEP = Course("order", 100, 32, warm_up=0)
+_ORDER, _FACTS = TrainingPlan("order", 300, 64), TrainingPlan("facts", 1500, 512)
+_DEEP = TrainingPlan("order", 100, 32, warm_up=0)
 
 
 @claim(
@@ -82,13 +80,12 @@ _DEEP = Course("order", 100, 32, warm_up=0)
     "the causal mask lets the second see some order.",
     control="The same models with positions. Guessing among the words gives 25%.",
 )
-def word_order(study: Study, course: Course = _ORDER) -> Outcome:
+def word_order(study: Study, plan: TrainingPlan = _ORDER) -> Outcome:
     arms: dict[str, Accuracies] = {}
     findings = []
     for n_layers, depth in ((1, "one layer"), (2, "two layers")):
         placed, bare = (
-            course.accuracies(study.seed, n_layers=n_layers, positions=p)
-            for p in ("learned", "none")
+            plan.accuracies(study.seed, n_layers=n_layers, positions=p) for p in ("learned", "none")
         )
         arms |= {f"{depth}, positions": placed, f"{depth}, none": bare}
         what = (
@@ -109,9 +106,9 @@ def word_order(study: Study, course: Course = _ORDER) -> Outcome:
     "adds.",
     control="The same model with its FFN off.",
 )
-def non_linearity(study: Study, course: Course = _FACTS) -> Outcome:
+def non_linearity(study: Study, plan: TrainingPlan = _FACTS) -> Outcome:
     arms = {
-        kind: course.accuracies(study.seed, ffn_width=256, activation=kind)
+        kind: plan.accuracies(study.seed, ffn_width=256, activation=kind)
         for kind in ("relu", "identity", "off")
     }
     full, linear = arms["relu"] - arms["off"], arms["identity"] - arms["off"]
@@ -132,7 +129,7 @@ def non_linearity(study: Study, course: Course = _FACTS) -> Outcome:
     criterion="The pre-norm model beats each of the three variants by over 10 points.",
     control="The pre-norm model with residual connections, on the same batches.",
 )
-def deep_stacks(study: Study, course: Course = _DEEP) -> Outcome:
+def deep_stacks(study: Study, plan: TrainingPlan = _DEEP) -> Outcome:
     variants: dict[str, dict[str, object]] = {
         "pre-norm": {},
         "no residual connections": {"residual": False},
@@ -141,7 +138,7 @@ def deep_stacks(study: Study, course: Course = _DEEP) -> Outcome:
     }
     rates = (0.003, 0.02)
     arms = {
-        (name, rate): replace(course, learning_rate=rate).accuracies(
+        (name, rate): replace(plan, learning_rate=rate).accuracies(
             study.seed, n_layers=12, ffn_width=64, **settings
         )
         for name, settings in variants.items()
@@ -170,9 +167,9 @@ def deep_stacks(study: Study, course: Course = _DEEP) -> Outcome:
     criterion="Each widening adds over 5 points of facts recalled.",
     control="The narrower model, on the same facts and batches.",
 )
-def capacity(study: Study, course: Course = _FACTS) -> Outcome:
+def capacity(study: Study, plan: TrainingPlan = _FACTS) -> Outcome:
     widths = (4, 32, 256)
-    arms = {width: course.accuracies(study.seed, ffn_width=width) for width in widths}
+    arms = {width: plan.accuracies(study.seed, ffn_width=width) for width in widths}
     findings = [
         judged(
             f"{wide} neurons store more than {narrow}.",

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from layerscope.lens.index.survey import Survey
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.inspection.weights import value_norms
 from layerscope.models.call import Activations, Call
 from layerscope.models.decoder import Decoder
@@ -28,20 +28,26 @@ class CausalTest:
     of the same layer, not firing at that token, whose update is nearest in size."""
 
     def __init__(
-        self, model: Decoder, survey: Survey, windows: list[list[int]], random: np.random.Generator
+        self,
+        model: Decoder,
+        all_neurons: AllNeurons,
+        windows: list[list[int]],
+        random: np.random.Generator,
     ) -> None:
         self.model, self.windows, self.random = model, windows, random
-        self.layers = survey.neurons["layer"].to_numpy()
+        self.layers = all_neurons.neurons["layer"].to_numpy()
         self.n_cases = math.ceil(sum(map(len, windows)) / _TOKENS_PER_CASE)
-        weakest = np.fmin.reduce(survey.levels, axis=1)
-        thresholds = np.where(weakest > 0, weakest, np.inf) * np.where(survey.is_negative, -1, 1)
+        weakest = np.fmin.reduce(all_neurons.levels, axis=1)
+        thresholds = np.where(weakest > 0, weakest, np.inf) * np.where(
+            all_neurons.is_negative, -1, 1
+        )
         self.thresholds = {
-            layer: torch.from_numpy(thresholds[survey.neurons["layer"] == layer])
+            layer: torch.from_numpy(thresholds[all_neurons.neurons["layer"] == layer])
             .float()
             .to(model.device)
-            for layer in survey.index.layers
+            for layer in all_neurons.index.layers
         }
-        self.norms = {layer: value_norms(model, layer) for layer in survey.index.layers}
+        self.norms = {layer: value_norms(model, layer) for layer in all_neurons.index.layers}
         self.firings: list[pd.DataFrame] = []
 
     def watch(

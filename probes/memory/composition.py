@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from layerscope.lens.index.survey import Survey
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.inspection.sub_updates import N_DOMINANT
 from layerscope.lens.inspection.weights import largest, layer_values, value_norms
 from layerscope.models.call import Activations
@@ -35,9 +35,11 @@ class _Step(NamedTuple):
 
 
 class Composition:
-    def __init__(self, model: Decoder, survey: Survey, random: np.random.Generator) -> None:
-        self.model, self.survey, self.random = model, survey, random
-        self.norms = {layer: value_norms(model, layer) for layer in survey.index.layers}
+    def __init__(
+        self, model: Decoder, all_neurons: AllNeurons, random: np.random.Generator
+    ) -> None:
+        self.model, self.all_neurons, self.random = model, all_neurons, random
+        self.norms = {layer: value_norms(model, layer) for layer in all_neurons.index.layers}
         self.cases: list[pd.DataFrame] = []
 
     def watch(
@@ -57,7 +59,7 @@ class Composition:
         saturates = is_last_unsettled & (after == final)
         worst = falls.argmax(dim=0)
 
-        for layer in self.survey.index.layers:
+        for layer in self.all_neurons.index.layers:
             step = steps[layer]
             output = _top(self.model.project(records[Site("mlp_out", layer)]))
             kept, taken = step.after == step.before, step.after == output
@@ -107,7 +109,7 @@ class Composition:
     ) -> dict[str, Tensor]:
         """A memory is active if the activation function's input is above zero."""
         active, weights = records[Site("neuron_pre", layer)] > 0, records[Site("neurons", layer)]
-        ends = self.survey.value_ids[self.survey.neurons["layer"] == layer, :, 0]
+        ends = self.all_neurons.value_ids[self.all_neurons.neurons["layer"] == layer, :, 0]
         promoted, suppressed = torch.from_numpy(ends).to(output.device).T
         predictions = torch.where(weights >= 0, promoted, suppressed).masked_fill_(~active, -1)
         return {

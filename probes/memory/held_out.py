@@ -7,7 +7,7 @@ import torch
 
 from layerscope.data.corpus import CorpusReader
 from layerscope.lens.batching import batches, watch
-from layerscope.lens.index.survey import Survey
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.inspection.sub_updates import coefficients
 from layerscope.lens.recording import choose_sites
 from layerscope.models.call import Activations
@@ -26,17 +26,21 @@ _ONE_PREFIX_IN = 8  # a prefix costs three projections to the vocabulary in ever
 
 
 def choose_windows(
-    model: Decoder, survey: Survey, reader: CorpusReader, n_tokens: int, random: np.random.Generator
+    model: Decoder,
+    all_neurons: AllNeurons,
+    reader: CorpusReader,
+    n_tokens: int,
+    random: np.random.Generator,
 ) -> list[list[int]]:
     """A random sample of the windows that the index has not seen."""
-    options = survey.index.manifest["options"]
+    options = all_neurons.index.manifest["options"]
     unseen = {
         np.array(window.ids, np.int32).tobytes(): window.ids
         for window in reader.windows(model, options["context"], options["bos"])
         if len(window.ids) > 2
     }
-    for start, end in pairwise([0, *survey.index.ends.tolist()]):
-        unseen.pop(survey.ids[start:end].tobytes(), None)
+    for start, end in pairwise([0, *all_neurons.index.ends.tolist()]):
+        unseen.pop(all_neurons.ids[start:end].tobytes(), None)
     if len(unseen) < _FEWEST_WINDOWS:
         raise InputError(
             f"{', '.join(reader.names)} has fewer than {_FEWEST_WINDOWS} passages that are not in "
@@ -51,17 +55,20 @@ def choose_windows(
 @torch.no_grad()
 def measure_held_out(
     model: Decoder,
-    survey: Survey,
+    all_neurons: AllNeurons,
     windows: list[list[int]],
     measures: Measures,
     random: np.random.Generator,
 ) -> None:
     config, n_tokens = model.config, sum(map(len, windows))
     names = ["router"] * bool(config.experts) + ["neuron_pre", "neurons", "mlp_out"]
-    sites = choose_sites(config, names, survey.index.layers)
+    sites = choose_sites(config, names, all_neurons.index.layers)
     sites += choose_sites(config, ["resid_mid", "resid_post"])
-    composition = Composition(model, survey, random)
-    causal, middle = CausalTest(model, survey, windows, random), MiddleRange(model, survey, random)
+    composition = Composition(model, all_neurons, random)
+    causal, middle = (
+        CausalTest(model, all_neurons, windows, random),
+        MiddleRange(model, all_neurons, random),
+    )
 
     def read(site: Site, tensor: Activations) -> None:
         values = tensor[rows, positions].flatten(1)

@@ -7,8 +7,8 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from layerscope.lens.batching import batches, watch
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.index.layout import SIDES
-from layerscope.lens.index.survey import Survey
 from layerscope.models.call import Activations
 from layerscope.models.decoder import Decoder
 from layerscope.models.sites import Site
@@ -24,25 +24,30 @@ _REMOVALS = ("first", "last", "random")
 
 
 def sample_keys(
-    survey: Survey, layer: int, count: int, random: np.random.Generator
+    all_neurons: AllNeurons, layer: int, count: int, random: np.random.Generator
 ) -> Int[np.ndarray, "key"]:
-    """Rows of the survey, among the layer's neurons that fired in at least two places."""
-    fired = (survey.levels > 0).sum(axis=1) > 1
-    return random.permutation(np.flatnonzero((survey.neurons["layer"] == layer) & fired))[:count]
+    """Rows of `all_neurons`, among the layer's neurons that fired in at least two places."""
+    fired = (all_neurons.levels > 0).sum(axis=1) > 1
+    return random.permutation(np.flatnonzero((all_neurons.neurons["layer"] == layer) & fired))[
+        :count
+    ]
 
 
-def measure_patterns(survey: Survey, measures: Measures, random: np.random.Generator) -> None:
+def measure_patterns(
+    all_neurons: AllNeurons, measures: Measures, random: np.random.Generator
+) -> None:
     """The null deals the layer's triggers out to its keys at random."""
-    counts = np.bincount(survey.ids, minlength=survey.index.config.vocab_size)
-    rarity = np.log(len(survey.index.ends) / np.maximum(counts, 1)).clip(min=0)
+    counts = np.bincount(all_neurons.ids, minlength=all_neurons.index.config.vocab_size)
+    rarity = np.log(len(all_neurons.index.ends) / np.maximum(counts, 1)).clip(min=0)
     cases = []
-    for layer in survey.index.layers:
-        keys = sample_keys(survey, layer, _KEYS_COMPARED, random)
-        triggers = survey.triggers[keys, :_TRIGGERS_COMPARED]
+    for layer in all_neurons.index.layers:
+        keys = sample_keys(all_neurons, layer, _KEYS_COMPARED, random)
+        triggers = all_neurons.triggers[keys, :_TRIGGERS_COMPARED]
         dealt = triggers.copy()
         dealt[dealt >= 0] = random.permutation(dealt[dealt >= 0])
         real, null = (
-            [_pairs(survey, row[row >= 0], rarity) for row in rows] for rows in (triggers, dealt)
+            [_pairs(all_neurons, row[row >= 0], rarity) for row in rows]
+            for rows in (triggers, dealt)
         )
         if real:
             bar = np.quantile(np.concatenate([pairs[2] for pairs in null]), _TOPIC_QUANTILE)
@@ -57,13 +62,15 @@ def measure_patterns(survey: Survey, measures: Measures, random: np.random.Gener
 
 
 def _pairs(
-    survey: Survey, triggers: Int[np.ndarray, "trigger"], rarity: Float[np.ndarray, "vocab"]
+    all_neurons: AllNeurons,
+    triggers: Int[np.ndarray, "trigger"],
+    rarity: Float[np.ndarray, "vocab"],
 ) -> Float[np.ndarray, "3 pair"]:
     """For each pair of triggers: the same last token, the same last two, and the cosine of the
     earlier tokens, each weighted by its rarity."""
-    starts = survey.starts_of(triggers)[:, None]
+    starts = all_neurons.starts_of(triggers)[:, None]
     offsets = np.maximum(triggers[:, None] - np.arange(_TOPIC_TOKENS + 1), starts)
-    tokens = survey.ids[offsets]
+    tokens = all_neurons.ids[offsets]
     distinct, columns = np.unique(tokens[:, 1:], return_inverse=True)
     bags = np.zeros((len(triggers), len(distinct)))
     np.put_along_axis(bags, columns.reshape(len(triggers), -1), rarity[tokens[:, 1:]], axis=1)
@@ -80,15 +87,19 @@ def _shares(pairs: Float[np.ndarray, "3 pair"], bar: float) -> list[float]:
 
 
 def measure_removal(
-    model: Decoder, survey: Survey, n_keys: int, measures: Measures, random: np.random.Generator
+    model: Decoder,
+    all_neurons: AllNeurons,
+    n_keys: int,
+    measures: Measures,
+    random: np.random.Generator,
 ) -> None:
     """The relative change of a trigger's activation when one of its tokens is deleted."""
     cases: list[list[float]] = []
-    layers = survey.index.layers
+    layers = all_neurons.index.layers
     with progress("Removing tokens from triggers", sum(layers) + len(layers)) as advance:
         for layer in layers:
             cases += _removals(
-                model, survey, layer, sample_keys(survey, layer, n_keys, random), random
+                model, all_neurons, layer, sample_keys(all_neurons, layer, n_keys, random), random
             )
             advance(layer + 1)
     names = [f"remove_{which}" for which in _REMOVALS]
@@ -103,18 +114,18 @@ def measure_removal(
 
 def _removals(
     model: Decoder,
-    survey: Survey,
+    all_neurons: AllNeurons,
     layer: int,
     keys: Int[np.ndarray, "key"],
     random: np.random.Generator,
 ) -> Iterator[list[float]]:
-    first = int(survey.index.manifest["bos_id"] is not None)
-    first_row = int(survey.neurons["layer"].searchsorted(layer))
+    first = int(all_neurons.index.manifest["bos_id"] is not None)
+    first_row = int(all_neurons.neurons["layer"].searchsorted(layer))
     triggers, sequences = [], []
     for key in keys.tolist():
-        name, side = survey.neurons["component"][key], SIDES[int(survey.is_negative[key])]
-        examples = survey.index.examples(name, side)[
-            survey.levels[key][survey.triggers[key] >= 0] > 0
+        name, side = all_neurons.neurons["component"][key], SIDES[int(all_neurons.is_negative[key])]
+        examples = all_neurons.index.examples(name, side)[
+            all_neurons.levels[key][all_neurons.triggers[key] >= 0] > 0
         ]
         long_enough = [e for e in examples.to_dict("records") if len(e["ids"]) >= first + 3]
         for example in long_enough[:_TRIGGERS_SHORTENED]:

@@ -23,7 +23,7 @@ class Measures:
         self._bands = self._bands if n_layers > 1 else {UPPER: range(1)}
         self._bands[ALL] = range(n_layers)
         self.rows: list[Row] = []
-        self.by_neuron: dict[str, pd.Series[float]] = {}  # indexed by the survey's rows
+        self.by_neuron: dict[str, pd.Series[float]] = {}  # indexed by the rows of `AllNeurons`
 
     def add(
         self, measure: str, cases: pd.DataFrame, value: str | None = None, median: bool = False

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.stats import mannwhitneyu
 from torch import Tensor
 
-from layerscope.lens.index.survey import Survey
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.models.decoder import Decoder
 
 from .keys import sample_keys
@@ -21,23 +21,27 @@ _KEYS = 200
 
 
 class MiddleRange:
-    def __init__(self, model: Decoder, survey: Survey, random: np.random.Generator) -> None:
-        self.model, self.survey = model, survey
-        self.keys = {n: sample_keys(survey, n, _KEYS, random) for n in survey.index.layers}
+    def __init__(
+        self, model: Decoder, all_neurons: AllNeurons, random: np.random.Generator
+    ) -> None:
+        self.model, self.all_neurons = model, all_neurons
+        self.keys = {
+            n: sample_keys(all_neurons, n, _KEYS, random) for n in all_neurons.index.layers
+        }
         self.levels: dict[int, list[Tensor]] = defaultdict(list)
         self.tokens: dict[int, list[Tensor]] = defaultdict(list)
 
     def watch(
         self, layer: int, neurons: Float[Tensor, "token neuron"], ids: Int[Tensor, "token"]
     ) -> None:
-        survey, keys = self.survey, self.keys[layer]
-        columns = keys - survey.neurons["layer"].searchsorted(layer)
-        peaks = torch.from_numpy(survey.own_side(survey.activations)[keys, 0])
+        all_neurons, keys = self.all_neurons, self.keys[layer]
+        columns = keys - all_neurons.neurons["layer"].searchsorted(layer)
+        peaks = torch.from_numpy(all_neurons.own_side(all_neurons.activations)[keys, 0])
         self.levels[layer].append(neurons[:, columns.tolist()].float().cpu() / peaks)
         self.tokens[layer].append(ids.cpu())
 
     def measure(self, measures: Measures) -> None:
-        cases, triggers = [], self.survey.own_side(self.survey.tokens)
+        cases, triggers = [], self.all_neurons.own_side(self.all_neurons.tokens)
         embedding = self.model.embedding.float().cpu()
         embedding = F.normalize(embedding - embedding.mean(dim=0))
         for layer, keys in self.keys.items():

@@ -13,8 +13,8 @@ from layerscope.defaults import DEFAULT_WORKSPACE, TEST_TOKENS
 from layerscope.lens.components import Layers
 from layerscope.lens.entry import experiment
 from layerscope.lens.index import building
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.index.reading import open_index
-from layerscope.lens.index.survey import Survey
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_range
 from layerscope.results import report
@@ -77,8 +77,8 @@ def memory(
     elif max_tokens is not None:
         raise InputError("`max_tokens` bounds a corpus. Name one, or leave it out.")
     stored = open_index(model, index=index, layers=layers, workspace=workspace).narrowed(layers)
-    survey, measures = Survey(stored), Measures(model.config.n_layers)
-    windows = choose_windows(model, survey, reader, test_tokens, random)
+    all_neurons, measures = AllNeurons(stored), Measures(model.config.n_layers)
+    windows = choose_windows(model, all_neurons, reader, test_tokens, random)
     test_name = (
         "the built-in samples" if test is None else ", ".join(Path(n).name for n in reader.names)
     )
@@ -90,13 +90,15 @@ def memory(
     )
     log.info("%s", setting)
 
-    measure_patterns(survey, measures, random)
-    measure_removal(model, survey, keys, measures, random)
-    neurons = measure_values(model, survey, measures, random)
-    measure_held_out(model, survey, windows, measures, random)
+    measure_patterns(all_neurons, measures, random)
+    measure_removal(model, all_neurons, keys, measures, random)
+    neurons = measure_values(model, all_neurons, measures, random)
+    measure_held_out(model, all_neurons, windows, measures, random)
 
     table = measures.table()
-    neurons = neurons.join(pd.DataFrame(measures.by_neuron)).join(survey.neurons["firing_rate"])
+    neurons = neurons.join(pd.DataFrame(measures.by_neuron)).join(
+        all_neurons.neurons["firing_rate"]
+    )
     settings = {
         "index": stored.result.name,
         "test": None if test is None else reader.names,

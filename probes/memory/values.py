@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from jaxtyping import Int
 
-from layerscope.lens.index.survey import Survey
+from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.inspection.weights import value_logits
 from layerscope.models.decoder import Decoder
 from layerscope.results.progress import progress
@@ -18,14 +18,14 @@ _SHUFFLES = 20
 
 
 def measure_values(
-    model: Decoder, survey: Survey, measures: Measures, random: np.random.Generator
+    model: Decoder, all_neurons: AllNeurons, measures: Measures, random: np.random.Generator
 ) -> pd.DataFrame:
     """Returns a row for each neuron. Nulls pair a value with another key of its layer."""
     parts = []
-    with progress("Projecting values", len(survey.index.layers)) as advance:
-        for layer in survey.index.layers:
-            rows = np.flatnonzero(survey.neurons["layer"] == layer)
-            parts.append(_layer_cases(model, survey, layer, rows, random))
+    with progress("Projecting values", len(all_neurons.index.layers)) as advance:
+        for layer in all_neurons.index.layers:
+            rows = np.flatnonzero(all_neurons.neurons["layer"] == layer)
+            parts.append(_layer_cases(model, all_neurons, layer, rows, random))
             advance(1)
     cases = pd.concat(parts)
     measures.add("agreement", cases)
@@ -46,7 +46,7 @@ def measure_values(
     leaders = by_confidence.head(N_CONFIDENT).index
     measures.add("among_most_confident", cases.assign(leads=cases.index.isin(leaders)), "leads")
 
-    spell = survey.index.vocabulary.text
+    spell = all_neurons.index.vocabulary.text
     for name in ("token", "next_token", "promoted"):
         cases[name] = cases[name].map({n: spell([n]) for n in cases[name].unique().tolist()})
     return cases[[name for name in cases if not str(name).endswith("_null")]]
@@ -55,21 +55,21 @@ def measure_values(
 @torch.no_grad()
 def _layer_cases(
     model: Decoder,
-    survey: Survey,
+    all_neurons: AllNeurons,
     layer: int,
     rows: Int[np.ndarray, "neuron"],
     random: np.random.Generator,
 ) -> pd.DataFrame:
-    following, predicted = survey.next_tokens[rows], survey.predicted[rows]
+    following, predicted = all_neurons.next_tokens[rows], all_neurons.predicted[rows]
     # A neuron that never fired has no trigger, and at a document's end nothing comes next.
-    (known,) = ((following[:, 0] >= 0) & (survey.levels[rows, 0] > 0)).nonzero()
+    (known,) = ((following[:, 0] >= 0) & (all_neurons.levels[rows, 0] > 0)).nonzero()
     partners = np.tile(np.arange(len(rows)), (_SHUFFLES + 1, 1))
     partners[1:, known] = random.permuted(partners[1:, known], axis=1)
     matches = following[partners] == predicted[:, None]  # [pairing, neuron, trigger]
     precision = matches.sum(axis=2) / (following[partners] >= 0).sum(axis=2).clip(min=1)
 
     targets = torch.from_numpy(following[partners[:2], 0].T.clip(min=0)).to(model.device).long()
-    signs = torch.from_numpy(1 - 2.0 * survey.is_negative[rows]).float().to(model.device)
+    signs = torch.from_numpy(1 - 2.0 * all_neurons.is_negative[rows]).float().to(model.device)
     ranks, confidence = torch.empty(len(rows), 2), torch.empty(len(rows))
     for part, logits in value_logits(model, layer):
         logits = logits.float().mul_(signs[part, None])
@@ -79,9 +79,9 @@ def _layer_cases(
         confidence[part] = 1 / logits.sub_(logits.amax(dim=1, keepdim=True)).exp_().sum(1).cpu()
 
     columns = {
-        "component": survey.neurons["component"].to_numpy()[rows],
+        "component": all_neurons.neurons["component"].to_numpy()[rows],
         "layer": layer,
-        "token": survey.own_side(survey.tokens)[rows, 0],
+        "token": all_neurons.own_side(all_neurons.tokens)[rows, 0],
         "next_token": following[:, 0],
         "promoted": predicted,
         "confidence": confidence.numpy(),

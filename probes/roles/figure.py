@@ -50,7 +50,9 @@ def role_figure(table: pd.DataFrame, width: int = 620) -> alt.VConcatChart:
     y = alt.Y("task:O", scale=alt.Scale(domain=tasks), title=None)
     base = alt.Chart(cells).encode(x=x, y=y)
     shade = alt.Color(
-        "shade:Q", scale=alt.Scale(range=["#2f7ed80d", "#2f7ed899"], interpolate="rgb"), legend=None
+        "shade:Q",
+        scale=alt.Scale(range=["#2f7ed80d", "#2f7ed899"], interpolate="rgb"),
+        legend=None,
     )
     tooltip = [
         "task",

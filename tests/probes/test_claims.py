@@ -88,8 +88,8 @@ def test_attention_without_its_mask_and_a_wrong_cache_are_caught(tiny, monkeypat
 
 @pytest.mark.parametrize("number", [11, 12, 13, 14])
 def test_models_that_learn_nothing_refute_a_claim_about_training(tiny, number):
-    course = design.Course("facts", steps=1, batch_size=2, size=400)
-    assert all_of(*verdicts(running.TEXTBOOK[number - 1], tiny, course=course)) == "not supported"
+    plan = design.TrainingPlan("facts", steps=1, batch_size=2, size=400)
+    assert all_of(*verdicts(running.TEXTBOOK[number - 1], tiny, plan=plan)) == "not supported"
 
 
 @pytest.mark.parametrize(
@@ -111,25 +111,25 @@ def test_a_claim_about_training_knows_its_arms_apart(tiny, monkeypatch, number, 
 
 def test_only_divergence_counts_as_an_accuracy_of_zero(monkeypatch):
     exploding = {"norm": "none", "embed_scale": 1e38}
-    assert not design.Course("order", 3, 2).accuracies(0, **exploding).any()
+    assert not design.TrainingPlan("order", 3, 2).accuracies(0, **exploding).any()
 
     def refuse(*_):
         raise ls.InputError("Some other fault")
 
     monkeypatch.setattr(design.Trainer, "step", refuse)
     with pytest.raises(ls.InputError, match="other fault"):
-        design.Course("order", 3, 2).accuracies(0)
+        design.TrainingPlan("order", 3, 2).accuracies(0)
 
 
 def test_a_wider_ffn_really_learns_more_facts():
-    course = design.Course("facts", 120, 128, size=512)
-    narrow, wide = (course.accuracies(0, ffn_width=width).mean() for width in (4, 256))
+    plan = design.TrainingPlan("facts", 120, 128, size=512)
+    narrow, wide = (plan.accuracies(0, ffn_width=width).mean() for width in (4, 256))
     assert wide > narrow + 0.1
 
 
 def test_one_layer_learns_order_only_with_positions():
-    course = design.Course("order", 100, 64)
-    placed, bare = (course.accuracies(0, positions=each).mean() for each in ("learned", "none"))
+    plan = design.TrainingPlan("order", 100, 64)
+    placed, bare = (plan.accuracies(0, positions=each).mean() for each in ("learned", "none"))
     assert placed > 0.9 and bare < 0.3
 
 

@@ -22,7 +22,7 @@ _FIRST_TRIED = _STRENGTHS.index(0.01)
 # problems cost little, so they go on for longer.
 _TOLERANCE_PER_SQUARED_ITEMS, _TOLERANCES = 8e-14, (1e-8, 5e-5)
 _SEARCH_TOLERANCE = 1e-2
-# The doubt lies with a few items, so most directions curve much less than its mean suggests.
+# The uncertainty lies with a few items, so most directions curve much less than its mean suggests.
 _USUAL_CURVATURE = 0.1
 _BLOCK, _FEW_LABELS = 256, 32
 _STEPS_JUDGED, _STEPS_REMEMBERED, _MAX_STEPS = 4, 20, 2000
@@ -94,8 +94,10 @@ class LogisticFitter:
             along_axes = linear(_summed_over_items(errors, features), self._basis.axes)
             slopes = [along_axes, errors.sum(dim=1, keepdim=True)]
             gradient = torch.cat(slopes, dim=1) / n_items + penalty * weights
-            doubt = (probabilities * (1 - probabilities)).mean(dim=1, keepdim=True).clamp(min=1e-6)
-            guess = _USUAL_CURVATURE * doubt * self._variances + penalty
+            uncertainty = (
+                (probabilities * (1 - probabilities)).mean(dim=1, keepdim=True).clamp(min=1e-6)
+            )
+            guess = _USUAL_CURVATURE * uncertainty * self._variances + penalty
             direction = memory.direction(weights, gradient, guess)
 
             # Newton's step along the direction, halved until it gains.

@@ -27,7 +27,7 @@ from layerscope.results.progress import progress
 from layerscope.results.replacing import replacing, write_whole
 from layerscope.results.workspace import Location, describe, finish
 
-from .lessons import SYNTHETIC, Lessons, corpus_lessons
+from .training_data import SYNTHETIC, TrainingData, corpus_training_data
 
 log = logging.getLogger(__name__)
 
@@ -74,19 +74,19 @@ def train(
     name = data[0] if isinstance(data, list) and len(data) == 1 else data
     if isinstance(name, str) and name in SYNTHETIC:
         names = [name]
-        lessons = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
+        training_data = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
     else:
         check_pairing("`size`", size, "a synthetic task", False)
         reader = CorpusReader(data, documents, text, max_tokens)
-        lessons = corpus_lessons(reader, architecture.vocab_size, architecture.context)
+        training_data = corpus_training_data(reader, architecture.vocab_size, architecture.context)
         names = reader.names
-    length = lessons.train.ids.shape[1] - 1
+    length = training_data.train.ids.shape[1] - 1
     schedule = replace(schedule, batch_size=batch_size or max(1, _TOKENS_PER_STEP // length))
-    model = new_model(architecture, lessons, seed).to(pick_device(device))
+    model = new_model(architecture, training_data, seed).to(pick_device(device))
     trainer = Trainer(model, schedule, is_mixed=dtype == "bfloat16")
-    digest = hashlib.sha256(lessons.train.ids.contiguous().numpy().data).hexdigest()
+    digest = hashlib.sha256(training_data.train.ids.contiguous().numpy().data).hexdigest()
     job = json.dumps({"data": digest, **asdict(model.config), **asdict(schedule), "dtype": dtype})
-    history = _run(trainer, lessons, folder, job)
+    history = _run(trainer, training_data, folder, job)
 
     table = pd.DataFrame(history, columns=["step", "train_loss", "validation_loss", "accuracy"])
     options = {"config": settings, "steps": steps, "batch_size": batch_size, "size": size}
@@ -105,22 +105,24 @@ def train(
     return finish(table, manifest | {"dtype": dtype}, trained, workspace)
 
 
-def new_model(config: Config, lessons: Lessons, seed: int) -> Decoder:
-    config = replace(config, vocab_size=lessons.tokenizer.backend.get_vocab_size())
-    if lessons.train.ids.shape[1] - 1 > config.context:
-        raise InputError(f"This task needs a context of {lessons.train.ids.shape[1] - 1}.")
+def new_model(config: Config, training_data: TrainingData, seed: int) -> Decoder:
+    config = replace(config, vocab_size=training_data.tokenizer.backend.get_vocab_size())
+    if training_data.train.ids.shape[1] - 1 > config.context:
+        raise InputError(f"This task needs a context of {training_data.train.ids.shape[1] - 1}.")
     with torch.device("meta"):
         size = sum(weight.numel() for weight in Decoder(config, seed=None).parameters())
     if size > MAX_PARAMETERS:
         raise InputError(f"That model has {size:,} parameters; the limit is {MAX_PARAMETERS:,}.")
-    model = Decoder(config, lessons.tokenizer, seed=seed)
+    model = Decoder(config, training_data.tokenizer, seed=seed)
     for name, weight in model.state_dict().items():  # GPT-2's scale would starve a narrow model
         if weight.ndim == 2 and "_norm." not in name:
             weight.mul_(weight.shape[1] ** -0.5 / INITIAL_STD)
     return model
 
 
-def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[list[float]]:
+def _run(
+    trainer: Trainer, training_data: TrainingData, folder: Path, job: str
+) -> list[list[float]]:
     history, steps = _resume(trainer, folder, job), trainer.schedule.steps
     reports = {steps * n // _REPORTS for n in range(1, _REPORTS + 1)}
 
@@ -130,8 +132,8 @@ def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[lis
         metadata = {"job": job, "history": json.dumps(history)}
         with replacing(folder / _STATE_FILE) as draft:
             safetensors.torch.save_file(trainer.state(), draft, metadata)
-        if lessons.task is not None:
-            write_whole(folder / "task.csv", lessons.task.to_csv(index=False).encode())
+        if training_data.task is not None:
+            write_whole(folder / "task.csv", training_data.task.to_csv(index=False).encode())
         for name, write in checkpoint_writers(trainer.model).items():
             with replacing(folder / name) as draft:
                 write(draft)
@@ -141,7 +143,7 @@ def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[lis
     with progress("Training", steps - trainer.n_steps) as advance:
         while trainer.n_steps < steps:
             try:
-                losses.append(trainer.step(lessons.train))
+                losses.append(trainer.step(training_data.train))
             except NotFinite as error:
                 raise InputError(
                     f"Training diverged at step {trainer.n_steps}. Lower the learning rate, in a "
@@ -149,7 +151,7 @@ def _run(trainer: Trainer, lessons: Lessons, folder: Path, job: str) -> list[lis
                 ) from error
             advance(1)
             if trainer.n_steps in reports:
-                scores = evaluate(trainer.model, lessons.validation)
+                scores = evaluate(trainer.model, training_data.validation)
                 history.append([trainer.n_steps, sum(losses) / len(losses), *scores])
                 log.info("Step %d: validation loss %.3f", trainer.n_steps, scores[0])
                 losses = []

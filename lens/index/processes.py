@@ -22,7 +22,7 @@ _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
 @dataclass(frozen=True)
-class Team:
+class Processes:
     rank: int = 0
     size: int = 1
     group: "distributed.ProcessGroup | None" = None
@@ -55,11 +55,11 @@ class Team:
 
 
 @contextmanager
-def joined_team(is_wanted: bool) -> Iterator[Team]:
+def joined_processes(is_wanted: bool) -> Iterator[Processes]:
     """Gloo serves GPUs too: the statistics cross once, at the end."""
     is_launched = os.environ.keys() >= _TORCHRUN_VARIABLES and os.environ["WORLD_SIZE"] != "1"
     if not (is_wanted and (is_launched or distributed.is_initialized())):
-        yield Team()
+        yield Processes()
         return
     # The default group stays, since making it twice in one process can hang.
     if not distributed.is_initialized():
@@ -72,4 +72,4 @@ def joined_team(is_wanted: bool) -> Iterator[Team]:
             ) from error
         atexit.register(distributed.destroy_process_group)
     group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    yield Team(distributed.get_rank(), distributed.get_world_size(), group)
+    yield Processes(distributed.get_rank(), distributed.get_world_size(), group)

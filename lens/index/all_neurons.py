@@ -13,7 +13,7 @@ from .reading import NeuronIndex
 Offsets = Int[np.ndarray, "*example"]
 
 
-class Survey:
+class AllNeurons:
     """An offset or a token of -1 stands for none."""
 
     def __init__(self, index: NeuronIndex) -> None:

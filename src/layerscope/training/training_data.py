@@ -20,7 +20,7 @@ _VALIDATION_ONE_IN, _MOST_VALIDATION_TOKENS = 20, 32_768
 _SYLLABLES = [c + v for c in "bdklmnrstvz" for v in "aeiou"]
 
 
-class Lessons(NamedTuple):
+class TrainingData(NamedTuple):
     tokenizer: Tokenizer
     train: Sequences
     validation: Sequences
@@ -44,7 +44,7 @@ def _trained_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return Tokenizer(backend, 0, [0], adds_bos=True)
 
 
-def corpus_lessons(reader: CorpusReader, vocab_size: int, context: int) -> Lessons:
+def corpus_training_data(reader: CorpusReader, vocab_size: int, context: int) -> TrainingData:
     """Documents end to end, cut into rows that each start with the BOS, as prompts will. The last
     twentieth is for validation."""
     check_range("The context", context, 2)
@@ -77,7 +77,7 @@ def corpus_lessons(reader: CorpusReader, vocab_size: int, context: int) -> Lesso
         )
     rows = torch.nn.functional.pad(stream.unfold(0, context, context), (1, 0))
     n_held = max(1, min(len(rows) // _VALIDATION_ONE_IN, _MOST_VALIDATION_TOKENS // context))
-    return Lessons(
+    return TrainingData(
         tokenizer, Sequences(rows[:-n_held], context), Sequences(rows[-n_held:], context)
     )
 
@@ -86,17 +86,17 @@ def _words(count: int, random: Random) -> list[str]:
     return random.sample([a.title() + b for a, b in product(_SYLLABLES, repeat=2)], count)
 
 
-def _of_rows(rows: list[tuple[str, str]], n_train: int) -> Lessons:
+def _of_rows(rows: list[tuple[str, str]], n_train: int) -> TrainingData:
     """Only the answer is scored. With no rows held out, validation is recall of the training
     ones."""
     texts = [f"{prompt} {answer}" for prompt, answer in rows]
     tokenizer = _trained_tokenizer(texts * 2, 100_000)  # room for every word to be one token
     ids, first = torch.tensor(tokenizer.encode(texts)), n_train % len(rows)
     task = pd.DataFrame(rows[first:], columns=["prompt", "answer"])
-    return Lessons(tokenizer, Sequences(ids[:n_train], 1), Sequences(ids[first:], 1), task)
+    return TrainingData(tokenizer, Sequences(ids[:n_train], 1), Sequences(ids[first:], 1), task)
 
 
-def facts(size: int = 1024, seed: int = 0) -> Lessons:
+def facts(size: int = 1024, seed: int = 0) -> TrainingData:
     """An invented person's two names, and then their town. Neither name alone gives it away."""
     check_range("The number of facts", size, 4, 1_000_000)
     random, n_names = Random(seed), int(np.ceil(size**0.5))
@@ -108,7 +108,7 @@ def facts(size: int = 1024, seed: int = 0) -> Lessons:
 ORDER_LENGTH = 4
 
 
-def order(size: int = 8192, seed: int = 0) -> Lessons:
+def order(size: int = 8192, seed: int = 0) -> TrainingData:
     """Four different words and a question mark, and then the word that came first."""
     check_range("The number of rows", size, 10, 40_000)
     random = Random(seed)
@@ -121,4 +121,4 @@ def order(size: int = 8192, seed: int = 0) -> Lessons:
     return _of_rows(list(rows.items()), size - size // 10)
 
 
-SYNTHETIC: dict[str, Callable[..., Lessons]] = {"facts": facts, "order": order}
+SYNTHETIC: dict[str, Callable[..., TrainingData]] = {"facts": facts, "order": order}
