@@ -65,6 +65,8 @@ class Edit:
 
     def places(self, config: Config) -> list[tuple[Site, tuple[int, ...]]]:
         """The sites that the edit acts on, each with the index of its unit there."""
+        if not isinstance(self.target, str) and all(isinstance(n, str) for n in self.target):
+            raise InputError("An edit has one target. Give a list of edits, one for each.")
         if not isinstance(self.target, str) or not any(map(str.isdigit, self.target)):
             if self.site:
                 raise InputError("`site=` goes with a head or a neuron, not with another site.")

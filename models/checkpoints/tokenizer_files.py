@@ -84,11 +84,12 @@ def _add_listed_tokens(
     for number, token in sorted(listed.items()):
         if token["content"] in reserved or number >= vocab_size:
             continue
+        is_taken = number < backend.get_vocab_size()  # `transformers` then gives it the next id
         # New tokens are numbered in turn, so a gap before this one needs filling.
         backend.add_tokens([f"<id {n}>" for n in range(backend.get_vocab_size(), number)])
         options = {name: token[name] for name in _TOKEN_SETTINGS if name in token}
         backend.add_tokens([AddedToken(token["content"], **options)])
-        if (found := backend.token_to_id(token["content"])) != number:
+        if (found := backend.token_to_id(token["content"])) != number and not is_taken:
             raise ValueError(f"{token['content']!r} is listed as {number}, but is {found}.")
     others = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
     others = others.values() if isinstance(others, dict) else others

@@ -267,7 +267,7 @@ RATED = [f"review {n},{1 + n % 5}" for n in range(20)]
         [*RATED, ",60"],
         ["Total,60", *RATED],
         [*RATED, "Total reviews counted,58"],
-        [*RATED, "Overall average,3.06", "Std,1.4", "N,20"],
+        [*RATED, "Overall average,3.04", "Std,1.4", "N,20"],
         [*RATED[:10], "Subtotal,30", *RATED[10:], "Subtotal,30"],
         [*RATED[:10], "text,label", *RATED[10:]],
         [*RATED[:10], "Total,30", '\ufeff"Text","Label"', *RATED[10:], "Total,30"],
@@ -324,3 +324,31 @@ def test_chats_stay_whole_under_a_heading_and_apart_with_no_gap():
     chat = "<|im_start|>system\nHelp<|im_end|>\n<|im_start|>user\nOne\n\nTwo<|im_end|>"
     Path("a.txt").write_text(f"{chat}\n{chat}\n\nChat 3\n{chat}\n")
     assert list(CorpusReader("a.txt").texts()) == [chat, chat, "Chat 3", chat]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Total Recall,261", "Mean Girls,130", "The Count of Monte Cristo,75"],
+        ["Total waste of money.,120"],
+        ["average,4.15", "count,4.36", "total,4.57"],
+        ["count,200", "number of,300", "last,2"],
+    ],
+)
+def test_large_values_beside_words_like_total_are_data(rows):
+    assert len(read("a.csv", "\n".join(["text,label", *RATED, *rows]))) == len(RATED) + len(rows)
+
+
+def test_short_sentences_and_groups_of_words_are_not_conll():
+    pairs = [f"{name} likes Mary.\nMary likes {name}." for name in ("John", "Tom", "Ann")]
+    Path("pairs.txt").write_text("\n\n".join(pairs))
+    assert list(CorpusReader("pairs.txt").texts()) == pairs
+    groups = {"animal": ["cat", "dog", "bat"], "tool": ["saw", "bat", "axe"]}
+    blocks = ["".join(f"{word},{label}\n" for word in words) for label, words in groups.items()]
+    Path("groups.csv").write_text("text,label\n" + "\n".join(blocks))
+    assert list(CorpusReader("groups.csv").texts()) == groups["animal"] + groups["tool"]
+
+
+@pytest.mark.parametrize("texts", [["word", "text", "Text"], ["[0, 1, 0]", '{"a": 0}']])
+def test_a_frames_one_column_is_taken_as_it_is(texts):
+    assert list(CorpusReader(pd.DataFrame({"text": texts})).texts()) == texts

@@ -179,3 +179,9 @@ def test_an_exact_answer_is_never_taken_for_a_list(tiny):
         table = ls.ablate(tiny, "L0H0", prompt=prompt, answer=answer, exact_answers=True)
         expected = log_probability(tiny, prompt, prompt + answer)
         assert table["baseline"][0] == approx(expected, abs=1e-3)
+
+
+def test_a_column_of_ids_that_the_prompt_asks_for_holds_digits(gpt2):
+    prompt = "Ann has ID 417. Bob has ID 532. Ann has ID"
+    table = ls.ablate(gpt2, "L11MLP", [{"prompt": prompt, "user_id": 417}], answer="user_id")
+    assert table["baseline"][0] == approx(log_probability(gpt2, prompt, f"{prompt} 417"), abs=1e-3)

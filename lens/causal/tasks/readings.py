@@ -119,24 +119,26 @@ def _are_token_ids(
     numbers = [number for row in ids for number in row]
     may_be_ids = median(numbers) >= _SMALLEST_WORD_ID and max(numbers) < model.config.vocab_size
     advice = "To score its digits, pass `--exact-answers`, with any space that comes before them."
-    if _NAMES_IDS.search(column):
-        if not may_be_ids:
+    is_named_so = bool(_NAMES_IDS.search(column))
+    if not may_be_ids:
+        if is_named_so:
             raise InputError(
                 f"The column {column!r} holds numbers from {min(numbers)} to {max(numbers)}, which "
                 f"are hardly this model's token ids. Name a column of text. {advice}"
             )
-        return True
-    if may_be_ids:
-        first_rows = zip(prompts[:_ROWS_ASKED], ids, strict=False)
-        questions: list[tuple[str, Answers]] = [
-            (p, [row[0], *spellings(p, str(row[0]))]) for p, row in first_rows
-        ]
-        as_ids, *as_digits = _log_probabilities(model, questions, bos).mean(dim=0).tolist()
-        if as_ids > max(*as_digits, -math.log(model.config.vocab_size)) + _CLEAR_LEAD:
-            raise InputError(
-                f"The column {column!r} seems to hold token ids: the model expects those tokens, "
-                f"and not the digits. If so, rename it to `{column}_id`. {advice}"
-            )
+        return False
+    questions: list[tuple[str, Answers]] = [
+        (prompt, [row[0], *spellings(prompt, str(row[0]))])
+        for prompt, row in zip(prompts[:_ROWS_ASKED], ids, strict=False)
+    ]
+    as_ids, *as_digits = _log_probabilities(model, questions, bos).mean(dim=0).tolist()
+    if is_named_so:  # `user_id` may well hold what the prompt asks for
+        return bool(as_ids + _CLEAR_LEAD > max(as_digits))
+    if as_ids > max(*as_digits, -math.log(model.config.vocab_size)) + _CLEAR_LEAD:
+        raise InputError(
+            f"The column {column!r} seems to hold token ids: the model expects those tokens, "
+            f"and not the digits. If so, rename it to `{column}_id`. {advice}"
+        )
     return False
 
 

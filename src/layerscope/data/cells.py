@@ -78,5 +78,5 @@ def cell_text(cell: Any, place: str, column: str) -> str:
         return scalar_text(items[0])
     raise InputError(
         f"In {place}, the column {column!r} holds {problem}. A text that only looks so stays text "
-        "in JSON Lines."
+        "in JSON Lines, and an answer does with `--exact-answers`."
     )

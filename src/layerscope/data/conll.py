@@ -58,11 +58,15 @@ def conll_kind(path: Location) -> str | None:
     if suffix not in (*SUFFIXES, *_MAY_HIDE_ONE) or Path(path).expanduser().is_dir():
         return None
     lines = _first_lines(path)
-    sentences = [each.rows for each in _parsed(lines, _layout(lines)) if each.rows]
+    layout = _layout(lines)
+    sentences = [each.rows for each in _parsed(lines, layout) if each.rows]
     rows = [row for sentence in sentences for row in sentence]
     if rows and all(len(row) == 10 and _is_treebank_row(row) for row in rows):
         return "conllu"
-    return "conll" if suffix in SUFFIXES or _are_tagged_sentences(sentences, rows) else None
+    if suffix in SUFFIXES:
+        return "conll"
+    is_spaced_like_prose = layout.separator is None and not _has_tags_by_spelling(rows)
+    return "conll" if _are_tagged_sentences(sentences, rows) and not is_spaced_like_prose else None
 
 
 def read_sentences(path: Location, is_checked: bool = True) -> Iterator[Sentence]:
@@ -166,6 +170,12 @@ def _is_treebank_row(row: list[str]) -> bool:
     return bool(_WORD_ID.fullmatch(row[0]) and re.fullmatch(r"\d+|_", row[6]))
 
 
+def _has_tags_by_spelling(rows: list[list[str]]) -> bool:
+    """Short sentences, one to a line, have columns too. But they end in words, and not in tags."""
+    n_tags = sum(row[-1] == row[-1].upper() or bool(IOB_TAG.fullmatch(row[-1])) for row in rows)
+    return n_tags > 0.9 * len(rows)
+
+
 def _are_tagged_sentences(sentences: list[list[list[str]]], rows: list[list[str]]) -> bool:
     """Words and tags recur in running text. In a list of words with gaps, the words do not."""
     if len(sentences) < 2 or not 2 <= len(rows) / len(sentences) <= _LONGEST_SENTENCES:
@@ -175,8 +185,11 @@ def _are_tagged_sentences(sentences: list[list[list[str]]], rows: list[list[str]
     if width < 2 or len(alike) < 0.95 * len(rows):
         return False
     is_numbered = width > 2 and all(each[-1][0] == str(len(each)) for each in sentences)
-    words, tags = ({row[at].lower() for row in alike} for at in (int(is_numbered), -1))
-    if has_tags_first(alike):
-        words, tags = tags, words
+    at_word, at_tag = (1, 0) if has_tags_first(alike) else (int(is_numbered), -1)
+    words, tags = ({row[at].lower() for row in alike} for at in (at_word, at_tag))
+    # Groups of examples, such as animals and then tools, have one label in each.
+    n_mixed = sum(len({row[at_tag] for row in each}) > 1 for each in sentences)
+    if n_mixed <= len(sentences) / 10:
+        return False
     is_short = max(map(len, words)) < 100 and sum(map(len, words)) < 12 * len(words)
     return is_short and len(tags) <= len(words) < len(alike) and len(tags) <= 0.7 * len(alike)

@@ -17,6 +17,7 @@ from . import conll
 from .corpus_files import files_of, names_a_file
 from .formats.in_memory import is_texts
 from .prompts import check_fits
+from .sources import file_type
 from .tables import Table, is_path, is_table_file, read_rows, source_name
 from .text_files import DOCUMENT_KINDS, read_documents
 from .wrapping import all_joined
@@ -119,7 +120,10 @@ class CorpusReader:
         log.info("%s: %d documents, of which %d were cut into windows", names, n_documents, n_cut)
 
     def _texts_of(self, source: Table) -> Iterator[str]:
-        if is_path(source) and conll.conll_kind(source):
+        if is_path(source) and file_type(source) in conll.SUFFIXES:
+            return conll.read_texts(source)
+        if is_path(source) and self.documents == "auto" and conll.conll_kind(source):
+            log.info("%s is read as CoNLL: a word on each line, and its tags", source)
             return conll.read_texts(source)
         if is_path(source) and not is_table_file(source):
             return read_documents(source, self.documents)

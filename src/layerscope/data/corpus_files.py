@@ -23,7 +23,7 @@ _READ_SUFFIXES = (*_TEXT_SUFFIXES, *TABLE_SUFFIXES, *conll.SUFFIXES)
 # What describes a data set, and is no part of its text.
 _PAPERWORK = re.compile(
     r"(?:read_?me|licen[cs]e(?: agreement)?|copying|citation|dataset_(?:infos?|dict|card)"
-    r"|(?:md5|sha\d+)sums?)(?:[-_](?:mit|apache|cc|bsd|l?gpl|data|code)[-\w]*|[-_][a-z]{2})?(?:\.\w+)*"
+    r"|(?:md5|sha\d+)sums?)(?:[-_](?:mit|apache|cc|bsd|l?gpl)[-\w]*|[-_][a-z]{2})?(?:\.\w+)*"
     r"|(?-i:[\w-]*(?:README|LICEN[CS]E)[\w.-]*"
     r"|(?:NOTICE|AUTHORS|CHANGES|CHANGELOG|CONTRIBUTING|CREDITS)(?:\.\w+)?)",
     re.IGNORECASE,

@@ -18,8 +18,12 @@ _SUMMARY = (
     r"(?:grand |sub-?)?(?:totals?|totale|totaal|sum|summe|gesamt|suma|итого|合计|总计|合計|average"
     r"|avg|mean|median|count|n|min|max|std|stdev|sd|variance|mittelwert|moyenne|平均)"
 )
-_SUMMARY_WORD = re.compile(rf"(?:overall )?{_SUMMARY}(?: \w+)?[.:]?", re.IGNORECASE)
-_SUMMARY_PHRASE = re.compile(rf"(?:\w+ ){{0,2}}(?:{_SUMMARY}|number of)\b.*", re.IGNORECASE)
+_OF_WHAT = (
+    r"(?: (?:of|all|counted|(?:score|rating|star|value|count|row|review|label|item|answer)s?))*"
+)
+_SUMMARY_NAME = re.compile(
+    rf"(?:overall )?(?:{_SUMMARY}|number of \w+){_OF_WHAT}[.:]?", re.IGNORECASE
+)
 _NUMBER = re.compile(r"[-+]?\d[\d.,\s]{0,30}%?")
 _FEWEST_ROWS, _FEWEST_WITHOUT_WORD, _VALUES_REMEMBERED = 3, 10, 10_000
 _ROWS_READ_AHEAD = 50
@@ -42,9 +46,9 @@ def only_data(rows: Iterable[RawRow]) -> Iterator[RawRow]:
             section, held = _Section(), []
             continue
         is_named, is_sum = section.is_named_summary(row), section.is_sum(row)
-        if is_outsized or (is_named and (is_sum or held or section.is_unlike(row))):
+        if is_outsized or (is_named and (is_sum or held or section.is_mean(row))):
             held.append(row)
-            section.is_totalled |= is_sum or is_outsized
+            section.is_totalled |= is_sum or (is_outsized and not section.n_rows)
         elif is_sum and section.n_rows >= _FEWEST_WITHOUT_WORD:
             held.append(row)
         else:
@@ -62,21 +66,21 @@ def _marking_outsized_totals(rows: Iterator[RawRow]) -> Iterator[tuple[RawRow, b
     """A total above its rows has none before it to be checked against, but it dwarfs the next."""
     largest, n_others = defaultdict[str, float](float), 0
     while some := list(islice(rows, _ROWS_READ_AHEAD)):
-        named = [_is_named(row, _SUMMARY_PHRASE) for row in some]
+        named = [_is_named(row) for row in some]
         others = [row for row, is_named in zip(some, named, strict=True) if not is_named]
         n_others += len(others)
         for column, value in chain.from_iterable(map(_numbers, others)):
             largest[column] = max(largest[column], abs(value))
         for row, is_named in zip(some, named, strict=True):
-            values = _numbers(row) if is_named and n_others >= _FEWEST_WITHOUT_WORD else ()
+            values = _numbers(row) if is_named and n_others >= _FEWEST_ROWS else ()
             yield row, any(abs(value) > _OUTSIZED * largest[name] > 0 for name, value in values)
 
 
-def _is_named(row: RawRow, name: re.Pattern[str]) -> bool:
+def _is_named(row: RawRow) -> bool:
     """One cell such as `Total`, and numbers beside it."""
     filled = [cell.strip() for cell in map(_short_text, row.cells.values()) if cell.strip()]
     words = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
-    return len(words) == 1 < len(filled) and bool(name.fullmatch(words[0]))
+    return len(words) == 1 < len(filled) and bool(_SUMMARY_NAME.fullmatch(words[0]))
 
 
 def _report(totals: list[RawRow]) -> None:
@@ -93,6 +97,8 @@ def _is_header(row: RawRow) -> bool:
     names = {column_key(column) for column in row.wanted.values()}
     written = {name_in(cell) for cell in row.cells.values()} - {""}
     if len(names & written) < min(2, len(names)) or any(map(str.isdecimal, names)):
+        return False
+    if len(row.cells) == 1:  # in a list of words, `text` is one of them
         return False
     if len(names) == 1 and not written <= set(map(column_key, row.cells)):
         return False
@@ -122,7 +128,7 @@ class _Section:
                 self._seen.add((column, value))
 
     def is_named_summary(self, row: RawRow) -> bool:
-        return self.n_rows >= _FEWEST_ROWS and _is_named(row, _SUMMARY_WORD)
+        return self.n_rows >= _FEWEST_ROWS and _is_named(row)
 
     def is_sum(self, row: RawRow) -> bool:
         return any(
@@ -131,9 +137,13 @@ class _Section:
             for column, value in _numbers(row)
         )
 
-    def is_unlike(self, row: RawRow) -> bool:
+    def is_mean(self, row: RawRow) -> bool:
         """A review that reads "Average" has a rating that others have too."""
-        return self._seen.isdisjoint(_numbers(row))
+        return any(
+            (column, value) not in self._seen
+            and math.isclose(value, self._sums.get(column, math.inf) / self.n_rows, rel_tol=0.03)
+            for column, value in _numbers(row)
+        )
 
 
 def _short_text(cell: object) -> str:

@@ -75,6 +75,8 @@ def _may_hold_printed_lists(source: Table, rows: list[RawRow], running_text: str
     if has_types or is_texts(source):
         return set()
     texts = [row.cells[row.wanted[running_text]] for row in rows]
+    if not is_path(source):  # here `[0, 1]` could have been a list, so it is meant as text
+        texts = [text if str(text).startswith(("['", '["', "[{")) else "" for text in texts]
     is_printed = sum(is_structured(written_value(text)) for text in texts) > len(texts) / 2
     return {name for row in rows for name in row.wanted if is_printed or name != running_text}
 

@@ -53,6 +53,8 @@ def all_joined(text: str) -> str:
 
 def _glue(line: str, following: str) -> str:
     is_hyphenated = bool(re.search(r"\w(?:-|--|—)$", line[-3:]))
+    if line[-2:] != "--" and line[-1] == "-" and following.startswith(("and ", "or ")):
+        return " "  # as in first- and second-hand
     return "" if is_hyphenated or is_unspaced(line[-1]) or is_unspaced(following[0]) else " "
 
 
@@ -96,7 +98,9 @@ def _break_sentences(breaks: Sequence[tuple[str, str]]) -> bool:
 
 def _is_code(lines: Lines) -> bool:
     n_marked = sum(bool(_CODE.search(line)) for line in lines)
-    return n_marked > max(1, len(lines) / 3) or any('"""' in line for line in lines)
+    return n_marked > max(1, len(lines) / 3) or any(
+        '"""' in each or "```" in each for each in lines
+    )
 
 
 def _is_verse(lines: Lines) -> bool:

@@ -24,23 +24,25 @@ def read_notes(model: object, workspace: Location = DEFAULT_WORKSPACE) -> dict[s
     path = store.folder / NOTES_FILE
     if not path.exists():
         return {}
-    identity, indexes = identify(model, store), store.results("index")
+    identity = identify(model, store)
+    results = [each for each in store.results() if each.manifest.get("fingerprint")]
     notes: dict[str, str] = {}
     for line in filter(None, path.read_bytes().splitlines()):
         try:
             record = json.loads(line)
-            if _is_about(record, identity, indexes):
+            if _is_about(record, identity, results):
                 notes[record["component"]] = record["note"]
         except (ValueError, KeyError, TypeError, AttributeError):
             log.warning("Skipping a damaged line of %s", path)
     return {component: note for component, note in notes.items() if note}
 
 
-def _is_about(record: dict[str, Any], model: Identity, indexes: list[Result]) -> bool:
-    """A note with no fingerprint was written beside the index that its model's name then had."""
+def _is_about(record: dict[str, Any], model: Identity, results: list[Result]) -> bool:
+    """A note with no fingerprint was written beside the results that its model's name then had."""
     if record.get("fingerprint"):
         return bool(record["fingerprint"] == model.fingerprint)
-    named = [each.manifest for each in indexes if each.manifest["model"] == record["model"]]
+    named = [each.manifest for each in results if each.manifest["model"] == record["model"]]
+    named = [manifest for manifest in named if manifest["kind"] == "index"] or named
     if not named:
         return bool(record["model"] == model.origin.name)
     written = datetime.fromisoformat(record["created"])
