@@ -1,9 +1,10 @@
 import argparse
+from functools import partial
 
 import torch
 import transformers
 
-from . import harness, indexing, probing, recording, running, sweeps
+from . import harness, indexing, probing, recording, running, shaped_jobs, shapes, sweeps
 
 JOBS = {
     job.__name__: job
@@ -17,14 +18,29 @@ JOBS = {
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("jobs", nargs="*", help=f"by default all: {', '.join(JOBS)}")
-names = parser.parse_args().jobs or list(JOBS)
-if unknown := set(names) - set(JOBS):
+parser.add_argument(
+    "jobs",
+    nargs="*",
+    help=f"by default all: {', '.join(JOBS)}; or with --shape: {', '.join(shaped_jobs.JOBS)}",
+)
+parser.add_argument("--shape", choices=shapes.SHAPES, help="random weights, with no download")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="with --shape")
+parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="bfloat16 on a GPU")
+given = parser.parse_args()
+if not given.shape and (given.device != "cpu" or given.dtype):
+    parser.error("--device and --dtype need --shape")
+jobs = shaped_jobs.JOBS if given.shape else JOBS
+if unknown := set(given.jobs) - set(jobs):
     parser.error(f"no such job: {min(unknown)}")
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-print(f"Large float32 products run at {harness.matmul_rate() / 1e9:.0f} GFLOP/s here.\n")
+dtype = getattr(torch, given.dtype or ("float32" if given.device == "cpu" else "bfloat16"))
+if given.shape:
+    models = shapes.twins(given.shape, given.device, dtype)
+    jobs = {name: partial(job, models) for name, job in jobs.items()}
+print(f"Large products run at {harness.matmul_rate(dtype, given.device) / 1e9:,.0f} GFLOP/s.\n")
 print("| job | layerscope | peer | its cost | ratio |\n| --- | --- | --- | --- | --- |")
 with torch.no_grad():
-    for name in names:
-        JOBS[name]()
+    for name in given.jobs or jobs:
+        jobs[name]()

@@ -41,6 +41,8 @@ def _gigabytes(field: str) -> float:
 def timed(work: Callable[[], object], repeats: int = 1) -> tuple[Cost, object]:
     """The fastest of several runs, and the result. Memory is read as Linux gives it."""
     gc.collect()
+    if torch.cuda.is_initialized():
+        return _timed_on_gpu(work, repeats)
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would hide a part of the peak
     Path("/proc/self/clear_refs").write_text("5")
     before, seconds = _gigabytes("VmRSS"), []
@@ -51,16 +53,30 @@ def timed(work: Callable[[], object], repeats: int = 1) -> tuple[Cost, object]:
     return Cost(min(seconds), _gigabytes("VmHWM") - before), result
 
 
+def _timed_on_gpu(work: Callable[[], object], repeats: int) -> tuple[Cost, object]:
+    torch.cuda.reset_peak_memory_stats()
+    before, seconds = torch.cuda.memory_allocated(), []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        started, result = time.perf_counter(), None
+        result = work()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return Cost(min(seconds), (torch.cuda.max_memory_allocated() - before) / 1e9), result
+
+
 @cache
-def matmul_rate(dtype: torch.dtype = torch.float32) -> float:
+def matmul_rate(dtype: torch.dtype = torch.float32, device: str = "cpu") -> float:
     """Operations a second in a large product, through the faster of PyTorch's two libraries."""
-    a, b = torch.randn(2, 2048, 2048, dtype=dtype)
+    size = 2048 if device == "cpu" else 8192
+    a, b = torch.randn(2, size, size, dtype=dtype, device=device)
     seconds = [timed(partial(f, a, b), repeats=8)[0].seconds for f in (torch.mm, linear)]
-    return 2 * 2048**3 / min(seconds)
+    return 2 * size**3 / min(seconds)
 
 
 def check_agreement(peer: str, theirs: object, ours: object, tolerance: float = 2e-3) -> None:
-    gap = (torch.as_tensor(theirs).double() - torch.as_tensor(ours).double()).abs().max()
+    theirs, ours = (torch.as_tensor(each).cpu().double() for each in (theirs, ours))
+    gap = (theirs - ours).abs().max()
     if not gap <= tolerance:
         raise SystemExit(f"{peer} and layerscope disagree by {gap:.2g}")
 
@@ -79,7 +95,7 @@ def timed_products(
     cost, result = timed(work, repeats)
     for hook in hooks:
         hook.remove()
-    share = operations / repeats / cost.seconds / matmul_rate(model.dtype)
+    share = operations / repeats / cost.seconds / matmul_rate(model.dtype, model.device.type)
     return cost, result, f" ({share:.0%} of the matmul rate)"
 
 

@@ -20,12 +20,12 @@ from .recording import readers
 _TOP_K = 20
 
 
-def _ours(model: ls.Decoder, tokens: CorpusTokens, scratch: Path) -> Scan:
+def scan(model: ls.Decoder, tokens: CorpusTokens, scratch: Path) -> Scan:
     checkpoint = scratch / "saved"
     checkpoint.unlink(missing_ok=True)
-    scan = Scan(model, tokens, list(range(model.config.n_layers)), _TOP_K, 0, checkpoint)
-    scan.read(tokens.share(0, 1), None)
-    return scan
+    scanned = Scan(model, tokens, list(range(model.config.n_layers)), _TOP_K, 0, checkpoint)
+    scanned.read(tokens.share(0, 1), None)
+    return scanned
 
 
 def _bare_pass(model: ls.Decoder, tokens: CorpusTokens) -> None:
@@ -63,9 +63,9 @@ def index() -> None:
         with TemporaryDirectory() as folder:
             windows = CorpusReader(CORPUS, max_tokens=40_000).windows(model, 128)
             tokens = CorpusTokens(windows, Path(folder))
-            ours, scan, share = timed_products(model, partial(_ours, model, tokens, Path(folder)))
+            ours, scanned, share = timed_products(model, partial(scan, model, tokens, Path(folder)))
             bare, _, bare_share = timed_products(model, partial(_bare_pass, model, tokens))
-            layers = scan.statistics.values()
+            layers = scanned.statistics.values()
             job = f"Index pass, {tokens.n_tokens:,} tokens, {dtype}{share}"
             report(job, ours, f"our pass, keeping nothing{bare_share}", bare)
             for peer, read in readers("neurons", model.dtype).items():

@@ -1,5 +1,6 @@
 """Zero ablation as written with each peer. Each returns the mean logit difference per edit."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -52,25 +53,29 @@ def expert(model, job: Job, units: list[Unit], size: int, traced: bool = False) 
 
     The edits are PyTorch hooks on `transformers` or, if `traced`, an nnsight trace.
     """
-    totals, body = torch.zeros(len(units)), model.base_model
+    body, device = model.base_model, model.device
+    totals = torch.zeros(len(units), device=device)
     run = partial(_traced, nnsight.NNsight(body)) if traced else partial(_hooked, body)
-    for ids, last, pairs in job.batches(max(1, size // max(map(len, job.prompts)))):
-        directions = model.lm_head.weight[pairs[:, 0]] - model.lm_head.weight[pairs[:, 1]]
+    all_units = torch.tensor(units)
+    for batch in job.batches(max(1, size // max(map(len, job.prompts)))):
+        ids, last, pairs = (each.to(device) for each in batch)
+        answers, foils = model.lm_head.weight[pairs.T].float()
         prefix = None
         if job.kind == "neurons":
             prefix, ids, last = body(ids[:, :-1]).past_key_values, ids[:, -1:], 0 * last
         for chosen in torch.arange(len(units)).split(max(1, size // ids.numel())):
-            layers, numbers = torch.tensor(units)[chosen].T
+            layers, numbers = all_units[chosen].T
             options = {"use_cache": False}
             if prefix is not None:
                 options = {"past_key_values": _expanded(prefix, len(chosen))}
-            edits = {
-                layer: partial(_zero, job, body.config, len(ids), layers == layer, numbers)
-                for layer in layers.unique().tolist()
-            }
+            edits = {}
+            for layer in layers.unique().tolist():
+                (rows,) = (layers == layer).nonzero().T
+                places = torch.stack([rows, numbers[rows]]).to(device)
+                edits[layer] = partial(_zero, job, body.config, len(ids), *places)
             final = run(job.kind, edits, ids.repeat(len(chosen), 1), options)
             final = final.unflatten(0, (len(chosen), -1))[:, torch.arange(len(ids)), last]
-            totals[chosen] += (final * directions).sum(dim=(1, 2))
+            totals[chosen] += (final * (answers - foils)).sum(dim=(1, 2))
     return totals / len(job.prompts)
 
 
@@ -84,10 +89,10 @@ def _expanded(prefix, n_rows: int):
     return cache
 
 
-def _zero(job: Job, config, n_prompts: int, is_here: Tensor, numbers: Tensor, inputs: Tensor):
+def _zero(job: Job, config, n_prompts: int, rows: Tensor, numbers: Tensor, inputs: Tensor):
     n_units = config.num_attention_heads if job.kind == "heads" else inputs.shape[-1]
     by_edit = inputs.unflatten(0, (-1, n_prompts)).unflatten(-1, (n_units, -1))
-    by_edit[is_here.nonzero()[:, 0], :, :, numbers[is_here]] = 0
+    by_edit[rows, :, :, numbers] = inputs.new_zeros(())
 
 
 def _projection(body, kind: str, layer: int):
@@ -98,16 +103,14 @@ def _projection(body, kind: str, layer: int):
 
 
 def _hooked(body, kind: str, edits: dict, ids: Tensor, options: dict) -> Tensor:
-    handles = [
-        _projection(body, kind, layer).register_forward_pre_hook(
-            lambda _, inputs, edit=edit: edit(inputs[0])
-        )
-        for layer, edit in edits.items()
-    ]
-    final = body(ids, **options).last_hidden_state
-    for handle in handles:
-        handle.remove()
-    return final
+    with ExitStack() as hooks:
+        for layer, edit in edits.items():
+            hooks.enter_context(
+                _projection(body, kind, layer).register_forward_pre_hook(
+                    lambda _, inputs, edit=edit: edit(inputs[0])
+                )
+            )
+        return body(ids, **options).last_hidden_state
 
 
 def _traced(body, kind: str, edits: dict, ids: Tensor, options: dict) -> Tensor:

@@ -1,9 +1,12 @@
 """Ablating every head or neuron. Peers are timed on an even sample of components, and scaled."""
 
 import random
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -21,41 +24,58 @@ ONE_PROMPT = pd.DataFrame(
 ).assign(answer="Mary", foil="John")
 
 
-def _compare(title: str, name: str, kind: str, task, n_looped: int, n_batched: int) -> None:
-    from transformer_lens.model_bridge import TransformerBridge
+class Peer(NamedTuple):
+    name: str
+    run: Callable[..., torch.Tensor]  # from a job, some units and a batch size to their scores
+    n_sampled: int
+    batch_sizes: Collection[int]
 
-    from .sweep_peers import Job, expert, tutorial_loop
 
-    model = ls.load(name, device="cpu")
+def compare(title: str, model: ls.Decoder, kind: str, task, peers: list[Peer], **options) -> None:
+    from .sweep_peers import Job
+
     sweep = partial(ls.ablate, model, task=task, positions="all" if kind == "heads" else "last")
     sweep("L0MLP")
-    seconds, table, share = timed_products(model, partial(sweep, kind))
-    title += share
+    seconds, table, share = timed_products(model, partial(sweep, kind, **options))
     scores = torch.tensor((table["baseline"] + table["effect"]).to_numpy())
     units = [(each.layer, *each.unit) for each in map(Component.parse, table["component"])]
-    examples = read_task(model, task, Columns()).examples
+    examples = read_task(model, task, Columns(), rows=options.get("rows")).examples
     pairs = torch.tensor([[branch.ids for branch in each.branches] for each in examples])[..., 0]
     job = Job(kind, [each.prompt for each in examples], pairs)
+    # In 16 bits, the peers' residual stream is rounded too.
+    tolerance = 2e-3 if model.dtype == torch.float32 else 0.5
 
-    peer, bridge = load_peer(name), TransformerBridge.boot_transformers(name, device="cpu")
-    for label, run, n_sampled, sizes in (
-        (
-            "TransformerLens loop",
-            partial(tutorial_loop, bridge),
-            n_looped,
-            {4, len(examples)} if len(examples) > 1 else {1},
-        ),
-        ("nnsight, batched", partial(expert, peer, traced=True), n_batched, (256, 512, 2048)),
-        ("expert hooks", partial(expert, peer), n_batched, (256, 512, 2048)),
-    ):
+    for name, run, n_sampled, sizes in peers:
         sample = torch.linspace(0, len(units) - 1, n_sampled).long().tolist()
         times = []
         run(job, units[:1], min(sizes))
         for size in sizes:  # each peer gets the batch size that suits it best
-            taken, theirs = timed(partial(run, job, [units[n] for n in sample], size))
-            check_agreement(label, theirs, scores[sample])
-            times.append(taken.times(len(units) / n_sampled))
-        report(title, seconds, f"{label} ({n_sampled:,} sampled)", min(times))
+            with suppress(torch.OutOfMemoryError):
+                taken, theirs = timed(partial(run, job, [units[n] for n in sample], size))
+                check_agreement(name, theirs, scores[sample], tolerance)
+                times.append(taken.times(len(units) / n_sampled))
+        report(title + share, seconds, f"{name} ({n_sampled:,} sampled)", min(times))
+
+
+def _compare(title: str, name: str, kind: str, task, n_looped: int, n_batched: int) -> None:
+    from transformer_lens.model_bridge import TransformerBridge
+
+    from .sweep_peers import expert, tutorial_loop
+
+    plain, bridge = load_peer(name), TransformerBridge.boot_transformers(name, device="cpu")
+    n_prompts = 32 if isinstance(task, str) else len(task)
+    sizes = (256, 512, 2048)
+    peers = [
+        Peer(
+            "TransformerLens loop",
+            partial(tutorial_loop, bridge),
+            n_looped,
+            {min(4, n_prompts), n_prompts},
+        ),
+        Peer("nnsight, batched", partial(expert, plain, traced=True), n_batched, sizes),
+        Peer("expert hooks", partial(expert, plain), n_batched, sizes),
+    ]
+    compare(title, ls.load(name, device="cpu"), kind, task, peers)
 
 
 def heads() -> None:

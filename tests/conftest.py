@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import layerscope as ls
 import shape_checks
-from tiny import FAMILIES, save_checkpoint
+from tiny import DEVICE, FAMILIES, save_checkpoint
 
 # `layerscope` imports lazily, so this comes soon enough.
 shape_checks.install(
@@ -26,9 +26,25 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="Fail unless the tests run here, on the best device present.")
+
+
+def pytest_configure(config):
+    if config.getoption("device") not in (None, DEVICE.type):
+        raise pytest.UsageError(f"The best device is {DEVICE}. CUDA_VISIBLE_DEVICES= hides GPUs.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpt2" in item.fixturenames:
+            item.add_marker("hub")
+
+
 @pytest.fixture(scope="session")
 def gpt2():
-    return ls.load("openai-community/gpt2", device="cpu")
+    return ls.load("openai-community/gpt2")
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +57,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_folder):
-    return ls.load(tiny_folder, device="cpu")
+    return ls.load(tiny_folder)
 
 
 @pytest.fixture(scope="session", params=FAMILIES)
@@ -49,7 +65,7 @@ def family(request, tmp_path_factory):
     """Each family in turn, as our model and as that of `transformers`."""
     folder = tmp_path_factory.mktemp(request.param)
     reference = save_checkpoint(request.param, folder)
-    model = ls.load(folder, device="cpu")
+    model = ls.load(folder)
     return SimpleNamespace(name=request.param, folder=folder, model=model, reference=reference)
 
 

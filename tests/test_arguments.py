@@ -228,7 +228,7 @@ def test_an_edit_keeps_the_vector_that_it_was_given(tiny):
 
 def test_autocast_rounds_no_logits_and_no_experiment(tiny):
     expected = ls.ablate(tiny, "heads", TASK)["effect"]
-    with torch.autocast("cpu"):
+    with torch.autocast(tiny.device.type):
         assert ls.run(tiny, "The cat").logits.dtype == torch.float32
         assert ls.ablate(tiny, "heads", TASK)["effect"].equals(expected)
 
@@ -236,7 +236,7 @@ def test_autocast_rounds_no_logits_and_no_experiment(tiny):
 def test_arrays_doubles_and_unlabelled_tables_are_taken(tiny, tiny_folder):
     vector = ls.value_vector(tiny, "L1N5")
     assert ls.project(tiny, vector.numpy()).equals(ls.project(tiny, vector))
-    double = ls.ablate(ls.load(tiny_folder, device="cpu").double(), "heads", TASK)
+    double = ls.ablate(ls.load(tiny_folder).double(), "heads", TASK)
     close(double["effect"].tolist(), ls.ablate(tiny, "heads", TASK)["effect"].tolist())
     (batch,) = ls.collect(tiny, pd.DataFrame({"text": ["The cat"]}))
     assert "".join(batch.tokens["token"]) == "The cat"

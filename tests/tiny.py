@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 END = "<|endoftext|>"
 TEXTS = [
     "The cat sat on the mat, and the dog slept by the door.",
@@ -112,7 +113,20 @@ def save_checkpoint(family, folder, seed=0, save=None, **settings):
             parameter.normal_(centre, 0.2, generator=generator)
     model.save_pretrained(folder, **save or {})
     make_tokenizer(adds_bos=family in ("llama", "gemma2")).save(str(folder / "tokenizer.json"))
-    return model.eval()
+    return on_device(model)
+
+
+def on_device(reference):
+    """A `transformers` model that, like ours, takes its ids from any device."""
+
+    def moved(value):
+        return value.to(DEVICE) if torch.is_tensor(value) else value
+
+    def move_inputs(_, args, kwargs):
+        return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
+
+    reference.register_forward_pre_hook(move_inputs, with_kwargs=True)
+    return reference.to(DEVICE).eval()
 
 
 def edit_config(folder, remove=(), **changes):
@@ -124,5 +138,5 @@ def edit_config(folder, remove=(), **changes):
 
 
 def close(actual, expected, tolerance=1e-4):
-    actual, expected = (torch.as_tensor(x).detach().double() for x in (actual, expected))
+    actual, expected = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected))
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

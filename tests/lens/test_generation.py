@@ -45,7 +45,7 @@ def test_a_ragged_batch_with_edits_matches_a_loop_without_a_cache(family, positi
 def test_dynamic_rotary_turns_cached_keys_anew(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 8.0}
     save_checkpoint("llama", tmp_path, rope_parameters=rope, max_position_embeddings=8)
-    model = ls.load(tmp_path, device="cpu")
+    model = ls.load(tmp_path)
     table = ls.generate(model, PROMPTS, max_new_tokens=20)
     assert table["ids"].tolist() == [without_cache(model, prompt, 20) for prompt in PROMPTS]
 

@@ -167,7 +167,7 @@ def test_peak_memory_is_flat_from_100_to_10000_documents(tiny_folder):
         Path("corpus.txt").write_text("".join(f"{n} {TEXTS[2]}\n\n" for n in range(n_documents)))
         script = (
             "import sys, layerscope as ls;"
-            "ls.index(ls.load(sys.argv[1], device='cpu'), 'corpus.txt');"
+            "ls.index(ls.load(sys.argv[1]), 'corpus.txt');"
             "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         )
         return int(subprocess.check_output([sys.executable, "-c", script, os.fspath(tiny_folder)]))

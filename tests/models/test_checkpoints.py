@@ -13,7 +13,7 @@ from tiny import FAMILIES, SIZES, close, edit_config, save_checkpoint
 
 def assert_same_logits(folder, lengths=(7, 100), **options):
     """Against what `transformers` makes of the same files."""
-    model = ls.load(folder, device="cpu")
+    model = ls.load(folder)
     for length in lengths:
         reference = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
@@ -116,7 +116,7 @@ def test_windows_in_every_layer(tmp_path, name):
     reference = save_checkpoint(name, tmp_path, num_hidden_layers=7, sliding_window_pattern=6)
     ids = torch.randint(1, 390, (1, 20))
     expected = reference(ids, output_attentions=True).attentions
-    patterns = ls.run(ls.load(tmp_path, device="cpu"), ids, record="pattern")["pattern"]
+    patterns = ls.run(ls.load(tmp_path), ids, record="pattern")["pattern"]
     close(patterns, torch.stack(expected))
     full = [layer for layer in range(7) if patterns[layer].tril(-4).any()]
     assert full == ([1, 3, 5] if name == "gemma2" else [5])
@@ -153,7 +153,7 @@ def test_shards_in_any_float_type(tmp_path, stored):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
 def test_half_precision_stays_near_float32(family, dtype, tolerance):
     ids = torch.randint(1, 390, (2, 20))
-    logits = ls.load(family.folder, device="cpu", dtype=dtype)(ids)
+    logits = ls.load(family.folder, dtype=dtype)(ids)
     assert logits.dtype == torch.float32
     assert (logits - family.model(ids)).abs().median() < tolerance
 

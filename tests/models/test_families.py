@@ -80,7 +80,7 @@ def test_gpt2s_ledger_has_the_published_shares(gpt2):
 
 def test_a_kv_head_serves_its_group(tmp_path):
     save_checkpoint("llama", tmp_path)
-    model = ls.load(tmp_path, device="cpu")
+    model = ls.load(tmp_path)
     clean = ls.run(model, TEXTS[0], record="z")["z", 1]
     for site in "kv":
         edited = ls.run(model, TEXTS[0], record="z", edits=ls.zero("L1H1", site=site))["z", 1]
@@ -96,7 +96,7 @@ def test_a_kv_head_serves_its_group(tmp_path):
 
 def test_neurons_of_gated_and_expert_layers(tmp_path):
     reference, seen = save_checkpoint("qwen3_moe", tmp_path), {}
-    layers, model = reference.model.layers, ls.load(tmp_path, device="cpu")
+    layers, model = reference.model.layers, ls.load(tmp_path)
     layers[0].mlp.down_proj.register_forward_pre_hook(
         lambda _, given: seen.update(neurons=given[0])
     )
@@ -188,15 +188,16 @@ def test_huge_activations_survive_and_overflow_names_its_layer(tiny):
 )
 def test_device_and_dtype_reach_every_command(command, arguments):
     TASK.to_csv("task.csv")
-    assert command(*arguments, "--dtype", "bfloat16", "--device", "cpu").status == 0
+    assert command(*arguments, "--dtype", "bfloat16").status == 0
     assert ls.Workspace().results()[0].manifest["dtype"] == "bfloat16"
     assert "'cuda:99' is not available" in command(*arguments, "--device", "cuda:99").err
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_weights_of_other_families(name):
     try:
-        model = ls.load(name, device="cpu")
+        model = ls.load(name)
     except ls.InputError as error:
         if os.environ.get("CI") or not isinstance(error.__cause__, Exception):
             raise

@@ -48,9 +48,10 @@ def reference_sites(reference, ids):
     return output.logits, found | {("embed", 0): output.hidden_states[0]}
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
 def test_logits_and_sites_match_transformers_alone_and_padded(name):
-    model = ls.load(name, device="cpu")
+    model = ls.load(name)
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation="eager")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompts = ["Cats", LONG, "猫が好き 🦊 café"]
@@ -126,4 +127,4 @@ def test_a_cached_model_loads_without_the_network(gpt2, monkeypatch):
 
     monkeypatch.setattr("socket.socket.connect", refuse)
     monkeypatch.setattr("socket.getaddrinfo", refuse)
-    assert ls.load(device="cpu").fingerprint() == gpt2.fingerprint()
+    assert ls.load().fingerprint() == gpt2.fingerprint()

@@ -109,7 +109,7 @@ def test_the_command_measures_the_same_effects(command, offset_folder):
 def test_gpt2s_strongest_neurons_in_bfloat16(gpt2):
     half, single = (
         ls.ablate(model, "neurons", layers=11, top=20, confirm=0, **EIFFEL).set_index("component")
-        for model in (ls.load(dtype="bfloat16", device="cpu"), gpt2)
+        for model in (ls.load(dtype="bfloat16"), gpt2)
     )
     assert half.index[:4].tolist() == single.index[:4].tolist()
     assert len(half.index.intersection(single.index)) >= 18

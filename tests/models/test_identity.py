@@ -20,7 +20,7 @@ WORKSPACE = "layerscope-results"
 
 @pytest.fixture
 def model(tiny_folder):
-    return ls.load(shutil.copytree(tiny_folder, "m"), device="cpu")
+    return ls.load(shutil.copytree(tiny_folder, "m"))
 
 
 def down(model):
@@ -151,7 +151,7 @@ def test_a_later_probe_of_fewer_layers_hides_nothing(model):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_optimisers_step_is_a_change(tiny_folder, fused):
-    model = ls.load(tiny_folder, device="cpu")
+    model = ls.load(tiny_folder)
     before = ls.run(model, "The cat", record=("neurons", 0))
     ls.run(model, "The cat", grad=True).loss.backward()
     torch.optim.AdamW(model.parameters(), fused=fused).step()
@@ -161,7 +161,7 @@ def test_an_optimisers_step_is_a_change(tiny_folder, fused):
 
 
 def test_an_index_made_under_torchs_hooks_is_not_the_checkpoints(tiny_folder):
-    model = ls.load(tiny_folder, device="cpu")
+    model = ls.load(tiny_folder)
     ls.index(model, ["The cat sat"])
     original = ls.neuron(model, "L2N0")["activation"][0]
     with model.blocks[1].ffn.register_forward_hook(lambda _, __, output: output * 0):

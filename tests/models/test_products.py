@@ -52,7 +52,7 @@ def test_nan_stays_nan(activation):
 
 
 def test_forward_derivatives_equal_finite_differences(tiny_folder):
-    model, exact = ls.load(tiny_folder), ls.load(tiny_folder).double()
+    model, exact = ls.load(tiny_folder, device="cpu"), ls.load(tiny_folder, device="cpu").double()
     direction = torch.randn(32)
 
     def logits(model, step):
@@ -81,7 +81,7 @@ def test_vmap_and_autocast_are_honoured():
 
 
 def test_weights_that_are_views_are_read_by_their_strides(tiny_folder):
-    model = ls.load(tiny_folder)
+    model = ls.load(tiny_folder, device="cpu")
     up = model.blocks[1].ffn.up
     up.bias.data = torch.randn(128, 3)[:, 0]
     up.weight.data = torch.randn(32, 256).T[::2] / 5

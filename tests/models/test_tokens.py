@@ -23,7 +23,7 @@ MIXED = "猫が好き 🦊 café"
 )
 def test_never_two_bos_and_none_on_an_answer(tmp_path, name, by_default):
     save_checkpoint(name, tmp_path)
-    model = ls.load(tmp_path, device="cpu")
+    model = ls.load(tmp_path)
     plain = make_tokenizer().encode("Hi").ids
     for bos, added in ((True, True), (False, False), (None, by_default)):
         assert ls.tokens(model, "Hi", bos=bos)["id"].tolist() == [0] * added + plain
