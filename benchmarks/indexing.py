@@ -13,6 +13,7 @@ from layerscope.lens.batching import batches, watch
 from layerscope.lens.index.scanning import Scan
 from layerscope.lens.index.tokens import CorpusTokens
 from layerscope.lens.recording import choose_sites
+from layerscope.lens.units import Units
 
 from .harness import CORPUS, GPT2, check_agreement, report, timed, timed_products
 from .recording import readers
@@ -23,7 +24,8 @@ _TOP_K = 20
 def scan(model: ls.Decoder, tokens: CorpusTokens, scratch: Path) -> Scan:
     checkpoint = scratch / "saved"
     checkpoint.unlink(missing_ok=True)
-    scanned = Scan(model, tokens, list(range(model.config.n_layers)), _TOP_K, 0, checkpoint)
+    units = [Units(model.config, layer) for layer in range(model.config.n_layers)]
+    scanned = Scan(model, tokens, units, _TOP_K, 0, checkpoint)
     scanned.read(tokens.share(0, 1), None)
     return scanned
 

@@ -14,8 +14,9 @@ import torch
 import layerscope as ls
 from layerscope.data.corpus import CorpusReader
 from layerscope.data.labelled.passages import SAMPLES
-from layerscope.lens.causal.tasks.task import Columns, read_task
+from layerscope.lens.causal.tasks.task import read_task
 from layerscope.lens.components import Component
+from layerscope.options.shared import TaskOptions
 
 from .harness import GPT2, check_agreement, load_peer, report, save_llama, timed, timed_products
 
@@ -39,7 +40,7 @@ def compare(title: str, model: ls.Decoder, kind: str, task, peers: list[Peer], *
     seconds, table, share = timed_products(model, partial(sweep, kind, **options))
     scores = torch.tensor((table["baseline"] + table["effect"]).to_numpy())
     units = [(each.layer, *each.unit) for each in map(Component.parse, table["component"])]
-    examples = read_task(model, task, Columns(), rows=options.get("rows")).examples
+    examples = read_task(model, task, TaskOptions(rows=options.get("rows"))).examples
     pairs = torch.tensor([[branch.ids for branch in each.branches] for each in examples])[..., 0]
     job = Job(kind, [each.prompt for each in examples], pairs)
     # In 16 bits, the peers' residual stream is rounded too.

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from layerscope.data.labelled.passages import SAMPLES
-from layerscope.defaults import DEFAULT_WORKSPACE
 from layerscope.lens.causal.ablation import ablate
 from layerscope.lens.entry import experiment
 from layerscope.lens.index.building import index
 from layerscope.models.decoder import Decoder
+from layerscope.options.declaring import with_options
+from layerscope.options.studies import DemoOptions
 from layerscope.probes.linear.probing import probe
-from layerscope.results.workspace import Location, Workspace, dtype_name
+from layerscope.results.workspace import Workspace, dtype_name
 
 from . import server
 
@@ -19,21 +20,15 @@ log = logging.getLogger(__name__)
 
 
 @experiment
-def demo(
-    model: Decoder,
-    *,
-    workspace: Location = DEFAULT_WORKSPACE,
-    dashboard: bool = True,
-    port: int | None = None,
-    seed: int = 0,
-) -> None:
+@with_options(DemoOptions)
+def demo(model: Decoder, options: DemoOptions) -> None:
     """Steps whose results the workspace already holds, for these weights, are not run again."""
-    store, corpus = Workspace(workspace), str(SAMPLES / "corpus")
+    store, corpus = Workspace(options.workspace), str(SAMPLES / "corpus")
     store.check_writable()
     dtype = dtype_name(model)
     done = {
         (each.manifest["kind"], each.manifest["data"])
-        for each in store.results(of=model.identity(), dtype=dtype, seed=seed)
+        for each in store.results(of=model.identity(), dtype=dtype, seed=options.seed)
         if _is_whole_default(each.manifest["options"], model.config.n_layers)
     }
     steps: list[tuple[str, str, str, Callable[..., object]]] = [
@@ -51,10 +46,14 @@ def demo(
         is_done = (kind, data) in done
         log.info("[%d/%d] %s%s", number, len(steps), title, ": already done" if is_done else "")
         if not is_done:
-            step(data, seed=seed, workspace=workspace)
-    if dashboard:
+            step(data, seed=options.seed, workspace=options.workspace)
+    if options.dashboard:
         server.dashboard(
-            workspace, port=port, model=model.name, device=str(model.device), dtype=dtype
+            options.workspace,
+            port=options.port,
+            model=model.name,
+            device=str(model.device),
+            dtype=dtype,
         )
 
 

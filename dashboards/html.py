@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import pandas as pd
 
-from layerscope.lens.components import Component
+from layerscope.lens.components import KINDS, Component
 from layerscope.results import markup
 
 STYLE = f"""<style>{markup.TOKEN_STYLE}
@@ -82,7 +82,8 @@ def link(content: object, href: str, title: str = "") -> Html:
 
 def component_link(name: str) -> Html:
     """A head or a neuron leads to its page. Anything else stays text."""
-    page = {"head": "heads", "neuron": "neurons"}.get(Component.parse(name).kind.split()[-1])
+    kind = Component.parse(name).kind
+    page = "neurons" if KINDS[kind].is_unit else "heads" if kind == "head" else None
     return link(name, address(page, id=name)) if page else Html(safe(name))
 
 

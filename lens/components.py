@@ -2,36 +2,39 @@
 
 import operator
 import re
-from collections.abc import Iterable
-from itertools import product
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from layerscope.models.config import Config
 from layerscope.models.errors import InputError, excerpt
-from layerscope.models.sites import Site, check_layer
+from layerscope.models.sites import Site, check_layer, feature_axes
 
 Layers = str | int | np.integer | Iterable[int | np.integer] | None
 
-# Each kind's spelling after the layer, and the site where an edit of it acts.
-_KINDS = {
-    "resid": ("RESID", "resid_pre"),
-    "head": ("H{}", "z"),
-    "attention": ("ATTN", "attn_out"),
-    "neuron": ("N{}", "neurons"),
-    "expert": ("E{}", "neurons"),
-    "expert neuron": ("E{}N{}", "neurons"),
-    "mlp": ("MLP", "mlp_out"),
-}
-GROUPS = {
-    "heads": ("head",),
-    "neurons": ("neuron", "expert neuron"),
-    "experts": ("expert",),
-    "layers": ("attention", "mlp"),
-    "attention": ("attention",),
-    "mlps": ("mlp",),
-    "resid": ("resid",),
+
+class Kind(NamedTuple):
+    spelling: str  # after the layer, with a `{}` for each of the axes
+    site: str  # where its activations are, and where an edit of it acts
+    groups: tuple[str, ...]  # the names that stand for all of them
+    axes: tuple[str, ...] = ()  # those of the site's that tell one from another
+    vectors: str = ""  # from a block, the path to what each writes for an activation of 1
+    writes_to: str = ""  # the site to which those vectors are added as they are, if they are
+    # A unit is one number at each token. It is signed if values below zero say more than "off".
+    is_unit: bool = False
+    is_signed: Callable[[Config], bool] = operator.attrgetter("gated")
+
+
+_NEURON = Kind("N{}", "neurons", ("neurons",), ("neuron",), "ffn.values", "mlp_out", is_unit=True)
+KINDS = {
+    "head": Kind("H{}", "z", ("heads",), ("head",), "attention.output_weights", "attn_out"),
+    "neuron": _NEURON,
+    "expert neuron": _NEURON._replace(spelling="E{}N{}", axes=("expert", "neuron"), writes_to=""),
+    "expert": Kind("E{}", "neurons", ("experts",), ("expert",)),
+    "attention": Kind("ATTN", "attn_out", ("layers", "attention")),
+    "mlp": Kind("MLP", "mlp_out", ("layers", "mlps")),
+    "resid": Kind("RESID", "resid_pre", ("resid",)),
 }
 
 
@@ -41,33 +44,35 @@ class Component(NamedTuple):
     unit: tuple[int, ...] = ()  # indexes the site's axes after batch and position
 
     def __str__(self) -> str:
-        return f"L{self.layer}{_KINDS[self.kind][0].format(*self.unit)}"
+        return f"L{self.layer}{KINDS[self.kind].spelling.format(*self.unit)}"
 
     @property
     def site(self) -> Site:
-        return Site(_KINDS[self.kind][1], self.layer)
+        return Site(KINDS[self.kind].site, self.layer)
 
     @classmethod
     def parse(cls, text: str) -> "Component":
         number = "([0-9]{1,9})"
-        for kind, (spelling, _) in _KINDS.items():
-            pattern = f"L{number}{spelling.replace('{}', number)}"
+        for name, kind in KINDS.items():
+            pattern = f"L{number}{kind.spelling.replace('{}', number)}"
             if found := re.fullmatch(pattern, text.strip().upper()):
                 layer, *unit = map(int, found.groups())
-                return cls(layer, kind, tuple(unit))
+                return cls(layer, name, tuple(unit))
         raise InputError(
             f"{excerpt(text)} is not a component. Write L9H9 for a head, L8N2049 for a neuron, "
             "L3ATTN or L3MLP for a layer, and L4E2 or L4E2N17 for an expert or its neuron."
         )
 
 
-def _unit_counts(config: Config, layer: int) -> dict[str, dict[str, int]]:
-    """The kinds of component that a layer has, each with the sizes that bound its numbers."""
-    counts = {"resid": {}, "head": {"head": config.n_heads}, "attention": {}, "mlp": {}}
-    if experts := config.experts_in(layer):
-        expert = {"expert": experts.count}
-        return counts | {"expert": expert, "expert neuron": expert | {"neuron": experts.width}}
-    return counts | {"neuron": {"neuron": config.ffn_width}}
+def kinds_in(group: str) -> list[str]:
+    return [name for name, kind in KINDS.items() if group in kind.groups]
+
+
+def unit_counts(config: Config, layer: int, kind: str) -> dict[str, int] | None:
+    """The sizes that bound a component's numbers, or None if the layer has no such components."""
+    wanted = KINDS[kind].axes
+    leading = [*feature_axes(config, Site(KINDS[kind].site, layer)).items()][: len(wanted)]
+    return dict(leading) if tuple(axis for axis, _ in leading) == wanted else None
 
 
 def find_component(config: Config, text: str) -> Component:
@@ -77,7 +82,7 @@ def find_component(config: Config, text: str) -> Component:
         check_layer(config, layer)
     except InputError as error:
         raise InputError(f"{component}: {error}") from None
-    counts = _unit_counts(config, layer).get(component.kind)
+    counts = unit_counts(config, layer, component.kind)
     if counts is None and component.kind == "neuron":
         raise InputError(f"{component}: layer {layer} has experts. Name one, as in L{layer}E0N0.")
     if counts is None:
@@ -88,49 +93,11 @@ def find_component(config: Config, text: str) -> Component:
     return component
 
 
-def find_unit(config: Config, text: str, noun: Literal["head", "neuron"]) -> Component:
+def find_head(config: Config, text: str) -> Component:
     component = find_component(config, text)
-    if not component.kind.endswith(noun):
-        example = "L9H9" if noun == "head" else "L8N2049"
-        raise InputError(f"{component} is not a {noun}. A {noun} is written like {example}.")
+    if component.kind != "head":
+        raise InputError(f"{component} is not a head. A head is written like L9H9.")
     return component
-
-
-def components_of(config: Config, kinds: Iterable[str], layers: Iterable[int]) -> list[Component]:
-    return [
-        Component(layer, kind, unit)
-        for layer, kind in product(layers, kinds)
-        if (counts := _unit_counts(config, layer).get(kind)) is not None
-        for unit in product(*map(range, counts.values()))
-    ]
-
-
-def neuron_at(config: Config, layer: int, number: int) -> Component:
-    """The layer's neurons are numbered straight through its experts."""
-    if experts := config.experts_in(layer):
-        return Component(layer, "expert neuron", divmod(number, experts.width))
-    return Component(layer, "neuron", (number,))
-
-
-def find_components(config: Config, names: Iterable[str], layers: Layers = None) -> list[Component]:
-    """Components by their own names or by those of `GROUPS`, which `layers` narrows."""
-    chosen = find_layers(config, layers)
-    found: list[Component] = []
-    for name in (part for each in names for part in each.replace(",", " ").split()):
-        if name.lower() in GROUPS:
-            members = components_of(config, GROUPS[name.lower()], chosen)
-            if not members:
-                raise InputError(f"There are no {name} in the chosen layers of this model.")
-            found += members
-        elif not any(map(str.isdigit, name)):
-            raise InputError(f"{excerpt(name)} is not one of {', '.join(GROUPS)}, nor like L9H9.")
-        else:
-            found.append(find_component(config, name))
-            if found[-1].layer not in chosen:
-                raise InputError(f"{found[-1]} is outside the chosen layers, {layers}.")
-    if not found:
-        raise InputError(f"Name a component such as L9H9, or one of: {', '.join(GROUPS)}.")
-    return list(dict.fromkeys(found))
 
 
 def find_layers(config: Config, layers: Layers) -> list[int]:

@@ -1,17 +1,20 @@
 """`generate`: text from the model, with edits that hold throughout, beside the unedited text."""
 
 import codecs
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import pandas as pd
 
-from layerscope.data.prompts import Prompts, Sequences, encode_prompts, spelling_of, text_of
+from layerscope.data.prompts import Sequences, encode_prompts, spelling_of, text_of
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_pairing, check_range
 from layerscope.models.generation import Sampling, generate_ids
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.options.declaring import with_options
+from layerscope.options.inspecting import GenerateOptions
+from layerscope.results.workspace import describe, finish
 
-from .edits import Edit, Editor, edit_options, listed_edits
+from .editing import Editor
+from .edits import edit_options, listed_edits
 from .entry import experiment
 from .recording import check_size
 
@@ -19,57 +22,47 @@ OnText = Callable[[int, str], object]
 
 
 @experiment
-def generate(
-    model: Decoder,
-    prompts: Prompts,
-    *,
-    max_new_tokens: int = 40,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int = 0,
-    edits: Edit | Iterable[Edit] = (),
-    compare: bool = True,
-    on_text: OnText | None = None,
-    bos: bool | None = None,
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+@with_options(GenerateOptions)
+def generate(model: Decoder, options: GenerateOptions) -> pd.DataFrame:
     """Continue each prompt, until its end-of-text token or `max_new_tokens`.
 
     Decoding is greedy unless `temperature`, `top_k` or `top_p` is given. `on_text(row, text)`
     receives whole characters as they come. With edits, `compare` adds the column `unedited`, drawn
     with the same random numbers. Positions are absolute, and `all` and `text` reach new tokens.
     """
-    check_range("max_new_tokens", max_new_tokens, 1, model.config.context)
+    check_range("max_new_tokens", options.max_new_tokens, 1, model.config.context)
+    temperature = options.temperature
     if temperature is None:
-        temperature = 0.0 if top_k is None and top_p is None else 1.0
-    check_pairing("`top_k` or `top_p`", top_k or top_p, "a temperature above 0", temperature)
-    sampling = Sampling(temperature, top_k, top_p, seed)
-    sequences, config = encode_prompts(model, prompts, bos), model.config
+        temperature = 0.0 if options.top_k is None and options.top_p is None else 1.0
+    check_pairing(
+        "`top_k` or `top_p`", options.top_k or options.top_p, "a temperature above 0", temperature
+    )
+    sampling = Sampling(temperature, options.top_k, options.top_p, options.seed)
+    sequences, config = encode_prompts(model, options.prompts, options.bos), model.config
     per_token = 2 * config.n_layers * config.n_kv_heads * config.head_width + 3 * config.ffn_width
-    n_tokens = len(sequences) * (max(map(len, sequences)) + max_new_tokens)
+    n_tokens = len(sequences) * (max(map(len, sequences)) + options.max_new_tokens)
     check_size("cache", n_tokens * per_token * model.dtype.itemsize)
-    edits = listed_edits(edits)
-    editor = Editor(model, edits, sequences, bos, n_more=max_new_tokens - 1)
+    edits = listed_edits(options.edits)
+    editor = Editor(model, edits, sequences, options.bos, n_more=options.max_new_tokens - 1)
 
     text = model.tokenizer.vocabulary.text
-    ids = _continue(model, sequences, max_new_tokens, sampling, editor, on_text)
-    texts = [text_of(model, prompts, each, bos) for each in sequences]
+    ids = _continue(model, sequences, options.max_new_tokens, sampling, editor, options.on_text)
+    texts = [text_of(model, options.prompts, each, options.bos) for each in sequences]
     table = pd.DataFrame({"prompt": texts, "text": list(map(text, ids)), "ids": ids})
-    if edits and compare:
+    if edits and options.compare:
         unedited = _continue(
-            model, sequences, max_new_tokens, sampling, Editor(model, (), sequences)
+            model, sequences, options.max_new_tokens, sampling, Editor(model, (), sequences)
         )
         table.insert(2, "unedited", list(map(text, unedited)))
-    options = {
-        "prompts": texts,
-        "max_new_tokens": max_new_tokens,
-        "bos": bos,
-        **edit_options(edits, ("zero", "set", "scale", "add", "steer", "positions")),
-        **vars(sampling),
-    }
-    manifest = describe("generate", model, "", sequences, options)
-    return finish(table, manifest | spelling_of(model, texts, sequences, bos), model, workspace)
+    edit_flags = edit_options(edits, ("zero", "set", "scale", "add", "steer", "positions"))
+    recorded = options.recorded(prompts=texts, temperature=temperature, **edit_flags)
+    manifest = describe("generate", model, "", sequences, recorded)
+    return finish(
+        table,
+        manifest | spelling_of(model, texts, sequences, options.bos),
+        model,
+        options.workspace,
+    )
 
 
 def _continue(
@@ -85,7 +78,7 @@ def _continue(
     running = {
         row: codecs.getincrementaldecoder("utf-8")("backslashreplace") for row in range(len(rows))
     }
-    steps = generate_ids(model, prompts, n_tokens, sampling, editor.apply, set(editor.by_site))
+    steps = generate_ids(model, prompts, n_tokens, sampling, editor.hook, editor.sites)
     for tokens in steps:
         for row, decoder in list(running.items()):
             data = b""

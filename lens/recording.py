@@ -8,21 +8,25 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from layerscope.data.prompts import Prompts, Sequences, encode_prompts, pad
+from layerscope.data.prompts import Prompts, Sequences, encode_prompts, pad, spelling_of, text_of
 from layerscope.models.call import Activations
 from layerscope.models.config import Config
 from layerscope.models.decoder import Decoder, Residual
 from layerscope.models.errors import InputError, check_range
 from layerscope.models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
 from layerscope.models.watching import write_marks
+from layerscope.options.inspecting import OnePromptOptions
+from layerscope.results.workspace import describe, finish
 
 from .components import Layers, find_layers
-from .edits import Edit, Editor
+from .editing import Editor
+from .edits import Edits, edit_options
 from .entry import takes_any_model
 
 MAX_RUN_GB = 16
@@ -85,10 +89,10 @@ class Run(Records):
         self.ids, self.mask = pad(prompts, model.device)
         self.records = {}
         records, mask, wanted = self.records, self.mask, set(sites)
-        positions = torch.arange(mask.shape[1], device=model.device)[None]
+        apply_edits = editor.hook(torch.arange(mask.shape[1], device=model.device)[None])
 
         def hook(site: Site, tensor: Activations) -> Activations:
-            tensor = editor.apply(site, tensor, positions)
+            tensor = apply_edits(site, tensor)
             if site not in wanted:
                 return tensor
             records[site] = _without_padding(site, tensor, mask)
@@ -98,7 +102,7 @@ class Run(Records):
             records[site].requires_grad_().retain_grad()
             return records[site]
 
-        watched = wanted | editor.by_site.keys()
+        watched = wanted | editor.sites
         lengths = [len(prompt) for prompt in prompts]
         self._call = model.plain_call(lengths, hook, watched)
         if sum(lengths) < _MOSTLY_REAL * mask.numel():
@@ -169,7 +173,7 @@ def run(
     *,
     record: SiteSpecs = (),
     layers: Layers = None,
-    edits: Edit | Iterable[Edit] = (),
+    edits: Edits = None,
     bos: bool | None = None,
     grad: bool = False,
 ) -> Run:
@@ -230,3 +234,15 @@ def _without_padding(site: Site, tensor: Activations, mask: Tensor) -> Activatio
     """Always a copy, so that later in-place work cannot reach a record."""
     real = mask[:, None] if site.position_axis == 2 else mask
     return torch.where(real.reshape(*real.shape, *[1] * (tensor.ndim - real.ndim)), tensor, 0)
+
+
+def finish_reading(
+    kind: str, table: pd.DataFrame, result: Run, options: OnePromptOptions, **settled: object
+) -> pd.DataFrame:
+    """File a table that was read from the run of one prompt."""
+    model, ids = result.model, result.ids[0].tolist()
+    text = text_of(model, options.prompt, ids, options.bos)
+    recorded = options.recorded(prompt=text, **settled, **edit_options(options.edits))
+    manifest = describe(kind, model, "", ids, recorded)
+    manifest |= spelling_of(model, [text], [ids], options.bos)
+    return finish(table, manifest, model, options.workspace)

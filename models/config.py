@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+import msgspec
+
 from .errors import InputError, check_choice, check_range
 
 DEFAULT_MODEL = "openai-community/gpt2"
@@ -124,29 +126,12 @@ class Config:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Config":
         """The inverse of `asdict`, after JSON has turned its tuples into lists."""
-
-        def built(kind: Any, given: object) -> Any:
-            if not isinstance(given, Mapping):
-                raise InputError(
-                    f"The settings of {kind.__name__} should be an object, not {given!r}."
-                )
-            parts = {"rotary": Rotary, "window_rotary": Rotary, "experts": Experts}
-            hints, settings = get_type_hints(kind), {}
-            for name, value in given.items():
-                check_choice("setting", name, hints)
-                value = built(parts[name], value) if name in parts and value is not None else value
-                settings[name] = tuple(value) if isinstance(value, list) else value
-                if hints[name] in (int, bool) and type(value) is not hints[name]:
-                    raise InputError(
-                        f"{name} should be of type {hints[name].__name__}, not {value!r}."
-                    )
-            return kind(**settings)
-
+        for name in values:
+            check_choice("setting", name, [each.name for each in fields(cls)])
         try:
-            config: Config = built(cls, values)
-        except TypeError as error:
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
             raise InputError(f"The architecture's settings do not fit: {error}") from error
-        return config
 
     def digest(self) -> str:
         """A hash of the settings that are not defaults, so that a new field changes none."""

@@ -1,20 +1,25 @@
 """Generating token by token, with a key-value cache."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .call import Activations, Call, Heads, KeysAndValues
+from .call import Call, Heads, Hook, KeysAndValues
 from .decoder import Decoder
 from .errors import InputError, check_range
 from .sites import Site
 
-# Like a hook, but also told the absolute position of each token that it sees.
-PositionedHook = Callable[[Site, Activations, Int[Tensor, "#batch position"]], Activations]
+
+@runtime_checkable
+class HookMaker(Protocol):
+    def __call__(
+        self, positions: Int[Tensor, "#batch position"], *, is_past_prompts: bool = False
+    ) -> Hook: ...
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def generate_ids(
     prompts: Sequence[Sequence[int]],
     n_tokens: int,
     sampling: Sampling,
-    hook: PositionedHook | None = None,
+    hook_at: HookMaker | None = None,
     sites: Collection[Site] = (),
 ) -> Iterator[list[int]]:
     """Yield the next token of every row, `n_tokens` times."""
@@ -94,9 +99,6 @@ def generate_ids(
     ]
     cached_regimes = None
 
-    def positioned(site: Site, tensor: Activations) -> Activations:
-        return hook(site, tensor, call.positions) if hook else tensor
-
     for _ in range(n_tokens):
         lengths = [len(row) for row in rows]
         regimes = [config.rotary.regime(length) for length in lengths]
@@ -104,14 +106,16 @@ def generate_ids(
         # Some rotary scalings turn every key anew as a sequence grows, and void the cache.
         if regimes != cached_regimes:
             ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-            call, last = model.plain_call(lengths, positioned, sites), ends - 1
+            call, last = model.plain_call(lengths, None, sites), ends - 1
+            call.hook = hook_at(call.positions) if hook_at else None
             key_positions = call.positions.where(call.positions < ends, config.context)
             cached_regimes, cache.length = regimes, 0
         else:
             ids, last = torch.tensor([row[-1:] for row in rows]), 0 * ends
             key_positions = torch.cat([key_positions, ends - 1], dim=1)
             # Padding has a position past every real one, so causal order hides it.
-            call = Call(ends - 1, call.regimes, positioned, sites, key_positions=key_positions)
+            call = Call(ends - 1, call.regimes, None, sites, key_positions=key_positions)
+            call.hook = hook_at(call.positions, is_past_prompts=True) if hook_at else None
         call.cache = cache
         with torch.no_grad():
             residual = model.run_layers(model.embed(ids, call), call)

@@ -7,11 +7,11 @@ from layerscope.dashboards import html
 from layerscope.dashboards.comparison import compare, predictions, probability_bars
 from layerscope.dashboards.view import View
 from layerscope.dashboards.widgets import clickable, footer, heading, message, section, text_box
-from layerscope.lens.components import find_components
 from layerscope.lens.edits import zero
 from layerscope.lens.inspection.logit_lens import logit_lens
 from layerscope.lens.inspection.patterns import attention
 from layerscope.lens.inspection.sub_updates import sub_updates
+from layerscope.lens.selecting import find_components
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError
 from layerscope.results import markup
@@ -33,7 +33,7 @@ def show(view: View) -> None:
     text = text_box("Prompt", "text", EXAMPLE, area=True)
     typed = text_box("Switch off", "off", placeholder="heads or neurons, such as L9H9 L8N2049")
     model = view.model()
-    off = [str(each) for each in find_components(model.config, [typed])] if typed.strip() else []
+    off = find_components(model.config, [typed]).names() if typed.strip() else []
     if len(off) > _MAX_SWITCHED_OFF:
         raise InputError(f"Switch off up to {_MAX_SWITCHED_OFF} components here, not {len(off):,}.")
     edits, labels = [zero(name) for name in off], labels_of(model, text)

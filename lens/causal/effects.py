@@ -7,17 +7,26 @@ from random import Random
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from layerscope.lens.components import Component
+from layerscope.lens.edits import edit_options
+from layerscope.lens.positions import positions_name
+from layerscope.lens.selecting import Components
+from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_range
+from layerscope.options.causal import AblateOptions, PatchOptions
 from layerscope.results.intervals import ratio_interval
+from layerscope.results.reproducing import FROM_PYTHON
+from layerscope.results.workspace import describe, finish
 
 from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
 from .sweep.rounding import Scores
 from .sweep.screening import strongest
+from .sweep.tree import Example
+from .tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +40,16 @@ class EffectScale:
     units: Float[Tensor, "row"]
     origins: Float[Tensor, "row"] | None = None  # None: the unedited scores
 
-    def table(self, names: Sequence[object], scores: Scores, rows: list[int]) -> pd.DataFrame:
+    @classmethod
+    def per_prediction(cls, examples: Sequence[Example]) -> "EffectScale":
+        return cls(torch.tensor([float(example.n_read) for example in examples]))
+
+    def table(self, names: list[str], scores: Scores, rows: list[int]) -> pd.DataFrame:
         origins = scores.base if self.origins is None else self.origins
         changes, units = (scores.edited[:, rows] - origins[rows]).numpy(), self.units[rows].numpy()
         effect, low, high = ratio_interval(changes, units)
         columns = {
-            "component": list(map(str, names)),
+            "component": names,
             "baseline": float(scores.base[rows].double().sum() / units.sum()),
             "effect": effect,
             "low": low,
@@ -53,9 +66,8 @@ class EffectScale:
 
 def component_effects(
     sweep: Sweep,
-    components: Sequence[Component],
+    components: Components,
     scale: EffectScale,
-    *,
     top: int | None = None,
     n_spare: int = 0,
     seed: int = 0,
@@ -68,7 +80,7 @@ def component_effects(
     rows = list(range(len(sweep.examples) - n_spare))
     own = replace(sweep, examples=sweep.examples[: len(rows)])
     if top is None:
-        return scale.table(components, own.run(ComponentSets.singly(components)), rows)
+        return scale.table(components.names(), own.run(ComponentSets.singly(components)), rows)
     check_range("top", top, 1)
     held_out = list(range(len(rows), len(sweep.examples)))
     if not held_out and len(rows) >= _ROWS_TO_HOLD_OUT_FROM:
@@ -76,14 +88,14 @@ def component_effects(
     choosing = sorted({*rows} - {*held_out})
     winners, screening = strongest(own, components, top, choosing)
     scores = sweep.run(ComponentSets.singly(winners), "Scoring the winners", len(winners))
-    table = scale.table(winners, scores, rows)
+    table = scale.table(winners.names(), scores, rows)
     if held_out:
         log.info(
             "The winners were chosen on %d rows. `held_out` is their effect on %d others.",
             len(choosing),
             len(held_out),
         )
-        checked = scale.table(winners, scores, held_out)[["effect", "low", "high"]]
+        checked = scale.table(winners.names(), scores, held_out)[["effect", "low", "high"]]
         table[["held_out", "held_out_low", "held_out_high"]] = checked
     if screening:
         table["screened"], table["estimate_correlation"] = True, screening["correlation"]
@@ -91,3 +103,26 @@ def component_effects(
     table = table.iloc[strength.argsort(descending=True, stable=True).numpy()]
     table.attrs["screening"] = screening
     return table.reset_index(drop=True)
+
+
+def finish_sweep(
+    kind: str,
+    table: pd.DataFrame,
+    model: Decoder,
+    task: Task,
+    options: AblateOptions | PatchOptions,
+    **settled: object,
+) -> pd.DataFrame:
+    recorded = options.recorded(
+        components=options.component_names,
+        positions=positions_name(options.positions),
+        metric=table["metric"].iloc[0],
+        rows=len(task.examples),
+        **edit_options(options.edits),
+        **settled,
+    )
+    manifest = describe(kind, model, task.name, task.content(), recorded)
+    if callable(options.metric):
+        manifest[FROM_PYTHON] = "a metric"
+    manifest["prompts"] = task.prompts(model)
+    return finish(table, manifest | table.attrs, model, options.workspace)

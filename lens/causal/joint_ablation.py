@@ -6,7 +6,8 @@ from random import Random
 import numpy as np
 import pandas as pd
 
-from layerscope.lens.components import Component, components_of
+from layerscope.lens.components import Component
+from layerscope.lens.selecting import components_of
 from layerscope.models.decoder import Decoder
 
 from .effects import EffectScale
@@ -21,7 +22,9 @@ def random_orders(model: Decoder, chosen: list[Component], seed: int) -> list[li
     """Lists like `chosen`, in which each component gives way to a random one of its kind."""
     random, kinds = Random(seed), [component.kind for component in chosen]
     layers = range(model.config.n_layers)
-    pools = {kind: components_of(model.config, [kind], layers) for kind in dict.fromkeys(kinds)}
+    pools = {
+        kind: list(components_of(model.config, [kind], layers)) for kind in dict.fromkeys(kinds)
+    }
     orders = []
     for _ in range(_RANDOM_SETS):
         drawn = {kind: random.sample(pool, kinds.count(kind)) for kind, pool in pools.items()}
@@ -38,7 +41,7 @@ def joint_effect(
         counts = np.unique(np.geomspace(1, len(chosen), _CURVE_POINTS).round()).astype(int).tolist()
     groups = [order[:count] for order in (chosen, *orders) for count in counts]
     rows = list(range(len(sweep.examples)))
-    table = scale.table([""] * len(groups), sweep.run(ComponentSets(groups)), rows)
+    table = scale.table([""] * len(groups), sweep.run(ComponentSets.of(groups)), rows)
     random = table["effect"].to_numpy()[len(counts) :].reshape(len(orders), len(counts))
     curve = table[: len(counts)].assign(
         component="+".join(map(str, chosen)),

@@ -1,12 +1,12 @@
 """Making a sweep write means."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from layerscope.data.prompts import Sequences
-from layerscope.lens.components import Component
 from layerscope.lens.means import site_means
+from layerscope.models.sites import Site
 
 from .sweep.engine import Sweep
 from .sweep.tree import Example
@@ -16,7 +16,7 @@ _LARGEST_SHARE_OF_ONE_ANSWER = 0.75
 
 def with_means(
     sweep: Sweep,
-    components: Iterable[Component],
+    sites: Collection[Site],
     reference: Sequences,
     *,
     by_position: bool,
@@ -24,7 +24,6 @@ def with_means(
 ) -> Sweep:
     """`is_own` says that the reference is the task's own prompts."""
     prompts = [example.prompt for example in sweep.examples] if by_position else []
-    sites = {component.site for component in components}
     means = site_means(sweep.model, sites, reference, prompts)
     if not by_position:
         return replace(sweep, means=means.tables)

@@ -10,33 +10,23 @@ from layerscope.lens.components import Component
 from layerscope.lens.entry import experiment
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_range
+from layerscope.options.causal import TraceOptions
+from layerscope.options.declaring import with_options
+from layerscope.options.shared import TaskOptions
 from layerscope.results.progress import progress
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.results.workspace import describe, finish
 
 from .effects import EffectScale
 from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
-from .tasks.task import Columns, read_task, show_tokens
+from .tasks.task import read_task, show_tokens
 
 log = logging.getLogger(__name__)
 
 
 @experiment
-def trace(
-    model: Decoder,
-    prompt: str,
-    *,
-    subject: str,
-    answer: str,
-    noise: float = 3.0,
-    samples: int = 10,
-    window: int | None = None,
-    exact_answers: bool = False,
-    bos: bool | None = None,
-    seed: int = 0,
-    memory_gb: float | None = None,
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+@with_options(TraceOptions)
+def trace(model: Decoder, options: TraceOptions) -> pd.DataFrame:
     """Blur the subject's embeddings with noise, then restore one clean state at a time.
 
     `effect` is the probability that the answer regains. `noise` is in standard deviations of the
@@ -44,18 +34,24 @@ def trace(
     one named, by default about a fifth of the depth.
     """
     n_layers = model.config.n_layers
-    window = n_layers // 5 | 1 if window is None else window
+    window = n_layers // 5 | 1 if options.window is None else options.window
     check_range("The window", window, 1, n_layers)
-    check_range("The noise", noise, 0.001, 1000)
-    check_range("The number of samples", samples, 1, 1000)
-    fact = pd.DataFrame([{"prompt": prompt, "answer": answer, "subject": subject}])
+    check_range("The noise", options.noise, 0.001, 1000)
+    check_range("The number of samples", options.samples, 1, 1000)
+    fact = pd.DataFrame(
+        [{"prompt": options.prompt, "answer": options.answer, "subject": options.subject}]
+    )
     fact.attrs["name"] = "the fact"
-    task = read_task(model, fact, Columns(), "subject", exact_answers=exact_answers, bos=bos)
+    task = read_task(
+        model, fact, TaskOptions(exact_answers=options.exact_answers, bos=options.bos), "subject"
+    )
     show_tokens(model, task)
     (clean,) = task.examples
-    spread = noise * float(model.embedding.detach().std()) * model.config.embed_scale
+    spread = options.noise * float(model.embedding.detach().std()) * model.config.embed_scale
     seeds = torch.randint(
-        2**31, (samples, clean.length), generator=torch.Generator().manual_seed(seed)
+        2**31,
+        (options.samples, clean.length),
+        generator=torch.Generator().manual_seed(options.seed),
     )
     noisy = [
         replace(
@@ -66,7 +62,7 @@ def trace(
         )
         for row in seeds.tolist()
     ]
-    sweep = Sweep(model, [clean], "probability", memory_gb=memory_gb)
+    sweep = Sweep(model, [clean], "probability", memory_gb=options.memory_gb)
     clean_probability = float(sweep.base_scores())
 
     named = [Component(n, kind) for kind in ("resid", "attention", "mlp") for n in range(n_layers)]
@@ -75,8 +71,10 @@ def trace(
     with progress("Tracing", len(labels)) as advance:
         for position, label in enumerate(labels):
             restored = [replace(each, edited=frozenset([position])) for each in noisy]
-            scores = replace(sweep, examples=restored).run(ComponentSets(groups))
-            part = EffectScale(torch.ones(samples)).table(named, scores, list(range(samples)))
+            scores = replace(sweep, examples=restored).run(ComponentSets.of(groups))
+            part = EffectScale(torch.ones(options.samples)).table(
+                list(map(str, named)), scores, list(range(options.samples))
+            )
             part.insert(1, "position", position)
             part.insert(2, "token", label)
             parts.append(part.assign(in_subject=position in clean.edited))
@@ -89,9 +87,8 @@ def trace(
         log.warning(
             "Noise on the subject does not lower the answer's probability: no fact is recalled"
         )
-    options = {"prompt": prompt, "subject": subject, "answer": answer, "noise": noise, "seed": seed}
-    options |= {"samples": samples, "window": window, "exact_answers": exact_answers, "bos": bos}
-    return finish(table, describe("trace", model, "", task.content(), options), model, workspace)
+    manifest = describe("trace", model, "", task.content(), options.recorded(window=window))
+    return finish(table, manifest, model, options.workspace)
 
 
 def _around(centre: Component, window: int, n_layers: int) -> list[Component]:

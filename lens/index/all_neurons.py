@@ -35,9 +35,9 @@ class AllNeurons:
 
     @cached_property
     def is_negative(self) -> Bool[np.ndarray, "neuron"]:
-        """A gated neuron is a memory on the side where it reaches further."""
+        """A signed unit is a memory on the side where it reaches further."""
         reaches_lower = (-self.neurons["minimum"] > self.neurons["maximum"]).to_numpy()
-        return reaches_lower & self.index.config.gated
+        return reaches_lower & self.index.is_signed
 
     def own_side(
         self, array: Shaped[np.ndarray, "neuron side rank"]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import math
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -15,19 +14,22 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from layerscope.data.corpus import Corpus, CorpusReader
-from layerscope.defaults import DEFAULT_CONTEXT, DEFAULT_TOP_K, DEFAULT_WORKSPACE
-from layerscope.lens.components import GROUPS, Layers, components_of, find_layers
+from layerscope.data.corpus import CorpusReader, window_length
+from layerscope.lens.components import find_layers
 from layerscope.lens.entry import experiment
 from layerscope.lens.inspection.weights import largest, value_logits
+from layerscope.lens.units import Units
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_range
+from layerscope.options.declaring import with_options
+from layerscope.options.indexing import IndexOptions
 from layerscope.results.progress import progress
-from layerscope.results.workspace import Location, Result, Workspace, describe
+from layerscope.results.workspace import Result, Workspace, describe
 
 from . import layout
 from .examples import SAMPLE_BINS
 from .processes import joined_processes
+from .reading import units_of
 from .scanning import Scan
 from .statistics import LayerStatistics
 from .tokens import CorpusTokens
@@ -38,23 +40,8 @@ MAX_EXAMPLES = 200_000_000  # over all neurons; each takes 60 bytes of memory
 
 
 @experiment
-def index(
-    model: Decoder,
-    corpus: Corpus,
-    *,
-    top_k: int = DEFAULT_TOP_K,
-    context: int | None = None,
-    layers: Layers = None,
-    documents: str = "auto",
-    text: str = "text",
-    max_tokens: int | None = None,
-    bos: bool | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    reuse: bool = False,
-    distributed: bool = False,
-    workspace: Location = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(IndexOptions)
+def index(model: Decoder, options: IndexOptions) -> pd.DataFrame:
     """Build the neuron index in the workspace, and return one row of statistics per neuron.
 
     `corpus` is files, folders or DataFrames. `context` counts the BOS, and is by default 128 or
@@ -64,68 +51,64 @@ def index(
     An interrupted call resumes when it is made again. With `distributed`, all the processes of
     `torchrun` must make it. They share the corpus, and all but the first return an empty table.
     """
-    config, store = model.config, Workspace(workspace)
+    config, store = model.config, Workspace(options.workspace)
     store.check_writable()
-    chosen = find_layers(config, layers)
-    check_range("top_k", top_k, 1, 1000)
-    n_neurons = sum(math.prod(config.neuron_shape(layer)) for layer in chosen)
-    if 2 * n_neurons * (top_k + SAMPLE_BINS) > MAX_EXAMPLES:
+    chosen = find_layers(config, options.layers)
+    check_range("top_k", options.top_k, 1, 1000)
+    units = [Units(config, layer, options.units) for layer in chosen]
+    n_neurons = sum(map(len, units))
+    if 2 * n_neurons * (options.top_k + SAMPLE_BINS) > MAX_EXAMPLES:
         raise InputError(
-            f"{n_neurons:,} neurons with top_k={top_k} exceed the limit of {MAX_EXAMPLES:,} "
-            "examples. Index fewer layers at a time."
+            f"{n_neurons:,} neurons with top_k={options.top_k} exceed the limit of "
+            f"{MAX_EXAMPLES:,} examples. Index fewer layers at a time."
         )
-    context = min(DEFAULT_CONTEXT, config.context) if context is None else context
-    reader = CorpusReader(corpus, documents, text, max_tokens)
+    context = window_length(model, options.context)
+    reader = CorpusReader(options.corpus, options.documents, options.text, options.max_tokens)
     with (
         store.draft() as draft,
         TemporaryDirectory(dir=store.folder, prefix=".draft-") as scratch,
-        joined_processes(distributed) as processes,
+        joined_processes(options.distributed) as processes,
     ):
         # Tokenising comes first, so that a bad file is found before the long part begins.
-        windows = (w for w in reader.windows(model, context, bos) if len(w.ids) > 1)
+        windows = (w for w in reader.windows(model, context, options.bos) if len(w.ids) > 1)
         tokens = CorpusTokens(windows, Path(scratch))
-        options = {"top_k": top_k, "context": context, "layers": chosen, "documents": documents}
-        options |= {
-            "corpus": reader.names,
-            "text": text,
-            "max_tokens": max_tokens,
-            "bos": bos,
-            "seed": seed,
-        }
-        manifest = describe("index", model, ", ".join(reader.names), tokens.digest, options)
+        recorded = options.recorded(corpus=reader.names, context=context, layers=chosen)
+        manifest = describe("index", model, ", ".join(reader.names), tokens.digest, recorded)
         identity = model.identity()
         manifest |= {
             **identity.manifest_fields(),
             "config": asdict(config),
+            "units": options.units,
             "tokens": tokens.n_tokens,
-            "bos_id": next(iter(model.tokenizer.prefix(bos)), None),
+            "bos_id": next(iter(model.tokenizer.prefix(options.bos)), None),
         }
         job = {name: manifest[name] for name in ("dtype", "config", "data_hash", "seed")}
         job = json.loads(json.dumps(job))
-        for stored in store.results("index", identity, **job) if reuse else []:
-            if all(
-                stored.manifest["options"][name] == options[name] for name in ("top_k", "layers")
+        for stored in store.results("index", identity, **job) if options.reuse else []:
+            if units_of(stored.manifest) == options.units and all(
+                stored.manifest["options"][name] == recorded[name] for name in ("top_k", "layers")
             ):
                 log.info("Using the index %s", stored.name)
                 return _named(stored.table(), stored)
         key = hashlib.sha256(
-            json.dumps([identity.fingerprint, job, top_k, chosen]).encode()
+            json.dumps([identity.fingerprint, job, options.top_k, chosen, options.units]).encode()
         ).digest()
         processes.check_same(key)
         log.info("Indexing %d tokens in %d windows", tokens.n_tokens, len(tokens.windows))
         name = f".checkpoint-{key.hex()[:16]}-{processes.rank}-of-{processes.size}"
-        scan = Scan(model, tokens, chosen, top_k, seed, store.folder / name)
-        scan.read(tokens.share(processes.rank, processes.size), batch_size)
+        scan = Scan(model, tokens, units, options.top_k, options.seed, store.folder / name)
+        scan.read(tokens.share(processes.rank, processes.size), options.batch_size)
         for statistics in scan.statistics.values():
             processes.merge(statistics)
         table = pd.DataFrame()
         if processes.rank == 0:
-            table = _save_layers(model, scan.statistics, draft)
+            table = _save_layers(units, scan.statistics, draft)
             table.attrs = manifest
             tokens.save(draft / layout.CORPUS_FILE)
             _save_vocabulary(model, draft)
             earlier = store.results("index", identity, dtype=manifest["dtype"])
-            _save_values(model, chosen, draft, earlier)
+            alike = [each for each in earlier if units_of(each.manifest) == options.units]
+            _save_values(model, units, draft, alike)
             _named(table, store.publish(draft, table))
         processes.wait()
         scan.checkpoint.unlink(missing_ok=True)
@@ -138,15 +121,14 @@ def _named(table: pd.DataFrame, result: Result) -> pd.DataFrame:
 
 
 def _save_layers(
-    model: Decoder, statistics: dict[int, LayerStatistics], folder: Path
+    units: list[Units], statistics: dict[int, LayerStatistics], folder: Path
 ) -> pd.DataFrame:
     summaries = []
-    for layer in list(statistics):
-        finished = statistics.pop(layer)
+    for each in units:
+        layer, finished = each.layer, statistics.pop(each.layer)
         safetensors.torch.save_file(finished.arrays(), folder / layout.layer_file(layer))
-        names = components_of(model.config, GROUPS["neurons"], [layer])
         columns = {name: values.numpy() for name, values in finished.summary().items()}
-        summaries.append(pd.DataFrame({"component": map(str, names), "layer": layer, **columns}))
+        summaries.append(pd.DataFrame({"component": each.names(), "layer": layer, **columns}))
     return pd.concat(summaries, ignore_index=True)
 
 
@@ -161,17 +143,17 @@ def _save_vocabulary(model: Decoder, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _save_values(model: Decoder, layers: list[int], folder: Path, earlier: list[Result]) -> None:
+def _save_values(model: Decoder, units: list[Units], folder: Path, earlier: list[Result]) -> None:
     """The tokens that each value promotes and suppresses, which depend on the weights alone."""
     n_tokens = min(layout.N_VALUE_TOKENS, model.config.vocab_size)
-    with progress("Projecting values to the vocabulary", len(layers)) as advance:
-        for layer in layers:
-            name = layout.values_file(layer)
+    with progress("Projecting values to the vocabulary", len(units)) as advance:
+        for each in units:
+            name = layout.values_file(each.layer)
             if stored := [r.folder / name for r in earlier if (r.folder / name).exists()]:
                 shutil.copyfile(stored[0], folder / name)
                 continue
             ids, scores = [], []
-            for _, logits in value_logits(model, layer):
+            for _, logits in value_logits(model, each.layer, each.group):
                 high, promoted = largest(logits, n_tokens)
                 low, suppressed = largest(logits.neg_(), n_tokens)
                 ids.append(torch.stack([promoted, suppressed], dim=1).int().cpu())

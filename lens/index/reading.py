@@ -9,11 +9,14 @@ import pandas as pd
 from safetensors import SafetensorError, safe_open
 
 from layerscope.defaults import DEFAULT_WORKSPACE
-from layerscope.lens.components import Component, Layers, find_layers, find_unit
-from layerscope.models.config import Config, Experts
+from layerscope.lens.components import Component, Layers, find_layers
+from layerscope.lens.units import Units, find_unit
+from layerscope.models.config import Config
 from layerscope.models.errors import InputError, check_choice
 from layerscope.models.origin import Identity
 from layerscope.models.vocabulary import Vocabulary
+from layerscope.options.declaring import with_options
+from layerscope.options.indexing import NeuronOptions
 from layerscope.results.identifying import identify
 from layerscope.results.workspace import Location, Manifest, Result, Workspace
 
@@ -26,16 +29,23 @@ _EXAMPLE_COLUMNS = [
 ]
 
 
+def units_of(manifest: Manifest) -> str:
+    """An index that does not say what it holds, holds neurons."""
+    return str(manifest.get("units", "neurons"))
+
+
 class NeuronIndex:
     def __init__(self, result: Result, identity: Identity | None = None) -> None:
         self.result, self.manifest, self._identity = result, result.manifest, identity
         self.layers: list[int] = self.manifest["options"]["layers"]
-        stored = self.manifest["config"]
-        sizes = ("vocab_size", "context", "width", "n_layers", "n_heads", "ffn_width", "gated")
-        experts = stored["experts"] and Experts(
-            **stored["experts"] | {"dense_layers": tuple(stored["experts"]["dense_layers"])}
-        )
-        self.config = Config(**{size: stored[size] for size in sizes}, experts=experts)
+        self.config = Config.from_json(self.manifest["config"])
+
+    def units(self, layer: int) -> Units:
+        return Units(self.config, layer, units_of(self.manifest))
+
+    @property
+    def is_signed(self) -> bool:
+        return self.units(self.layers[0]).is_signed
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -72,9 +82,14 @@ class NeuronIndex:
         options = options | {"index": self.result.name}
         return kept | {"kind": kind, "data": data, "seed": None, "options": options}
 
+    def holds(self, unit: Component) -> bool:
+        return unit.layer in self.layers and unit.kind == self.units(unit.layer).kind
+
     def find(self, name: str) -> Component:
-        neuron = find_unit(self.config, name, "neuron")
+        neuron = find_unit(self.config, name)
         self._check_layers([neuron.layer])
+        if not self.holds(neuron):
+            raise InputError(f"The index {self.result.name} holds only {units_of(self.manifest)}.")
         return neuron
 
     def examples(self, name: str, kind: str = "top") -> pd.DataFrame:
@@ -148,7 +163,7 @@ class NeuronIndex:
 
     def _read_neuron(self, file_of: Any, name: str, arrays: Sequence[str]) -> list[Any]:
         neuron = self.find(name)
-        row = int(np.ravel_multi_index(neuron.unit, self.config.neuron_shape(neuron.layer)))
+        row = self.units(neuron.layer).number(neuron)
         return [part[0] for part in self.read(file_of(neuron.layer), arrays, slice(row, row + 1))]
 
     def read(self, file: str, arrays: Sequence[str], rows: slice = slice(None)) -> list[Any]:
@@ -183,6 +198,7 @@ def in_serving_order(indexes: list[Result]) -> list[Result]:
     def is_part_of(part: Manifest, whole: Manifest) -> bool:
         return (
             all(part[key] == whole[key] for key in ("data_hash", "dtype", "seed"))
+            and units_of(part) == units_of(whole)
             and part["options"]["top_k"] == whole["options"]["top_k"]
             and set(part["options"]["layers"]) < set(whole["options"]["layers"])
         )
@@ -216,20 +232,14 @@ def index_with(
 ) -> NeuronIndex:
     """The model's newest index that holds the neuron, or the one named."""
     indexes = open_indexes(model, index, workspace)
-    layer = find_unit(indexes[0].config, component, "neuron").layer
-    return next((each for each in indexes if layer in each.layers), indexes[0])
+    unit = find_unit(indexes[0].config, component)
+    return next((each for each in indexes if each.holds(unit)), indexes[0])
 
 
-def neuron(
-    model: object,
-    component: str,
-    *,
-    examples: str = "top",
-    index: str | None = None,
-    workspace: Location = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(NeuronOptions)
+def neuron(model: object, options: NeuronOptions) -> pd.DataFrame:
     """One neuron's `top`, `negative` or across-the-range `sample` examples, from the index."""
-    stored = index_with(component, model, index, workspace)
-    table = stored.examples(component, examples)
-    table.attrs = stored.describe("neuron", str(stored.find(component)), {"examples": examples})
+    stored = index_with(options.component, model, options.index, options.workspace)
+    table = stored.examples(options.component, options.examples)
+    table.attrs = stored.describe("neuron", str(stored.find(options.component)), options.recorded())
     return table

@@ -1,7 +1,6 @@
 """The pass over a corpus, with checkpoints from which it resumes."""
 
 import logging
-import math
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layerscope.lens.batching import batches, watch
+from layerscope.lens.units import Units
 from layerscope.models.call import Activations
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError
@@ -36,7 +36,7 @@ class Scan:
         self,
         model: Decoder,
         tokens: CorpusTokens,
-        layers: list[int],
+        units: list[Units],
         top_k: int,
         seed: int,
         checkpoint: Path,
@@ -44,17 +44,17 @@ class Scan:
         self.model, self.tokens, self.seed = model, tokens, seed
         self.checkpoint = checkpoint
         step = min(max(1, tokens.n_tokens // _HISTOGRAM_TOKENS), _LARGEST_HISTOGRAM_STEP)
-        sizes = {layer: math.prod(model.config.neuron_shape(layer)) for layer in layers}
+        self.sites = [each.site for each in units]
         self.statistics = {
-            layer: LayerStatistics(layer, size, top_k, step, model.device)
-            for layer, size in sizes.items()
+            each.layer: LayerStatistics(each.layer, len(each), top_k, step, model.device)
+            for each in units
         }
 
     def read(self, share: range, batch_size: int | None) -> None:
         model, tokens, n_done = self.model, self.tokens, self._resume()
         if n_done:
             log.info("Resuming after %d of %d windows", n_done, len(share))
-        left, sites = share[n_done:], [Site("neurons", layer) for layer in self.statistics]
+        left = share[n_done:]
 
         def update(site: Site, activations: Activations) -> None:
             self.statistics[site.layer].update(activations.flatten(2), windows)
@@ -66,7 +66,7 @@ class Scan:
                 for batch in batches(model, sequences, batch_size):
                     batch_starts = torch.from_numpy(starts[batch.rows]).to(model.device)
                     windows = Windows.of(batch.ids, batch.mask, batch_starts, self.seed)
-                    watch(model, batch, sites, update)
+                    watch(model, batch, self.sites, update)
                     advance(int(batch.mask.sum()))
                     n_done += len(batch.rows)
                     if (now := time.monotonic()) >= due:

@@ -8,8 +8,11 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.lens.units import Units
 from layerscope.models.errors import InputError, check_range, check_text, excerpt
 from layerscope.models.tokenizer import whole_characters
+from layerscope.options.declaring import with_options
+from layerscope.options.indexing import SearchOptions
 from layerscope.results.workspace import Location
 
 from .all_neurons import AllNeurons
@@ -37,8 +40,8 @@ class Finder(AllNeurons):
         exact = exact or query.isspace()
         wanted = query.encode() if exact else query.strip().lower().encode()
         spellings = self._spellings if exact else self._lower_spellings
-        # Below zero, only a gated neuron says more than that it is off.
-        sides = _RELATIONS[: 1 + self.index.config.gated]
+        # Below zero, only a signed unit says more than that it is off.
+        sides = _RELATIONS[: 1 + self.index.is_signed]
         parts = [
             self._firing(side, wanted, spellings, exact).assign(relation=relation)
             for side, relation in enumerate(sides)
@@ -147,30 +150,24 @@ def _overlap(lists: Int[np.ndarray, "neuron rank"], row: int) -> Float[np.ndarra
     return shared / max(len(own), 1)
 
 
-def search(
-    model: object,
-    query: str,
-    *,
-    exact: bool = False,
-    index: str | None = None,
-    workspace: Location = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(SearchOptions)
+def search(model: object, options: SearchOptions) -> pd.DataFrame:
     """The neurons whose top examples end in the query, and those that promote or suppress it.
 
     Letter case and surrounding spaces count only if `exact`. Each layer is searched in the newest
     index that holds it, unless an `index` is named.
     """
-    indexes = open_indexes(model, index, workspace)
+    indexes = open_indexes(model, options.index, options.workspace)
     parts: list[pd.DataFrame] = []
-    searched: set[int] = set()
+    searched: set[Units] = set()
     for stored in indexes:
-        if layers := set(stored.layers) - searched:
+        if layers := [each for each in stored.layers if stored.units(each) not in searched]:
             if parts:
                 log.info("Searching %d other layers in %s", len(layers), stored.result.name)
-            parts.append(Finder(stored.narrowed(layers)).search(query, exact))
-            searched |= layers
+            parts.append(Finder(stored.narrowed(layers)).search(options.query, options.exact))
+            searched.update(map(stored.units, layers))
     table = _ranked(pd.concat(parts, ignore_index=True))
-    table.attrs = indexes[0].describe("search", "", {"query": query, "exact": exact})
+    table.attrs = indexes[0].describe("search", "", options.recorded())
     if len(parts) > 1:
         table.attrs["options"]["index"] = None
     return table

@@ -10,6 +10,8 @@ from layerscope.models.checkpoints.loading import AnyModel, as_decoder
 from layerscope.models.config import Config
 from layerscope.models.decoder import Decoder
 from layerscope.models.sites import AXES, Site, feature_axes, layers_with
+from layerscope.options.declaring import with_options
+from layerscope.options.inspecting import TokensOptions
 from layerscope.results.workspace import Location, describe, finish
 
 
@@ -43,15 +45,14 @@ def info(model: AnyModel, *, workspace: Location | None = None) -> pd.DataFrame:
     return _filed(table.astype({"parameters": "Int64"}), "info", model, {}, workspace)
 
 
-def tokens(
-    model: AnyModel, text: str, *, bos: bool | None = None, workspace: Location | None = None
-) -> pd.DataFrame:
+@with_options(TokensOptions)
+def tokens(model: AnyModel, options: TokensOptions) -> pd.DataFrame:
     """The ids that the model is given. `猫[2/3]` is the second of three tokens for 猫."""
     model = as_decoder(model, needs_weights=False)
-    (ids,) = model.tokenizer.encode([text], bos)
+    (ids,) = model.tokenizer.encode([options.text], options.bos)
     labels = model.tokenizer.vocabulary.labels(ids)
     table = pd.DataFrame({"position": range(len(ids)), "id": ids, "token": labels})
-    return _filed(table, "tokens", model, {"text": text, "bos": bos}, workspace)
+    return _filed(table, "tokens", model, options.recorded(), options.workspace)
 
 
 def _filed(

@@ -1,7 +1,7 @@
 """`attribute`: each component's direct share of a logit, with the norms' scales frozen."""
 
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -9,69 +9,60 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from layerscope.data.tables import Table
 from layerscope.lens.batching import batches, watch
 from layerscope.lens.causal.effects import EffectScale
 from layerscope.lens.causal.sweep.engine import MAX_SCORES
 from layerscope.lens.causal.sweep.rounding import Scores
 from layerscope.lens.causal.sweep.tree import Branch, Example
-from layerscope.lens.causal.tasks.task import Columns, Task, read_task, show_tokens
-from layerscope.lens.components import GROUPS, components_of
+from layerscope.lens.causal.tasks.task import Task, read_task, show_tokens
+from layerscope.lens.components import kinds_in
 from layerscope.lens.entry import experiment
+from layerscope.lens.selecting import components_of
 from layerscope.models.call import Activations
 from layerscope.models.decoder import Block, Decoder
 from layerscope.models.errors import InputError, check_choice
 from layerscope.models.ffn import MixtureOfExperts
 from layerscope.models.layers import Norm
 from layerscope.models.sites import Site, find_sites
+from layerscope.options.declaring import with_options
+from layerscope.options.inspecting import AttributeOptions
 from layerscope.results.progress import progress
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.results.workspace import describe, finish
 
 Vectors = Float[Tensor, "row width"]
 Shares = Float[Tensor, "row _part"]
 _KINDS = {
-    "layers": GROUPS["layers"],
+    "layers": kinds_in("layers"),
     "heads": ("head", "mlp"),
-    "neurons": ("attention", *GROUPS["neurons"]),
+    "neurons": ("attention", *kinds_in("neurons")),
 }
 
 
 @experiment
+@with_options(AttributeOptions)
 @torch.no_grad()
-def attribute(
-    model: Decoder,
-    by: str,
-    task: Table,
-    *,
-    prompt: str = "prompt",
-    answer: str = "answer",
-    foil: str | None = None,
-    exact_answers: bool = False,
-    rows: int | None = None,
-    bos: bool | None = None,
-    seed: int = 0,
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+def attribute(model: Decoder, options: AttributeOptions) -> pd.DataFrame:
     """Split the answer's logit, less the foil's, among `"layers"`, `"heads"` or `"neurons"`.
 
     The rows, with `embed` and `bias`, add up to `total`, the logit before any soft cap. With no
     foil, each of the answer's tokens counts, against the vocabulary's mean logit. With one, the
     first tokens that differ do.
     """
-    check_choice("level of attribution", by, _KINDS)
+    check_choice("level of attribution", options.by, _KINDS)
     config = model.config
     if config.block == "post" or not config.residual:
         raise InputError(
             "Post-norm blocks, and blocks without residual connections, do not add to the stream "
             "alone, so it is no sum of parts to attribute."
         )
-    columns = Columns(prompt=prompt, answer=answer, foil=foil)
-    scored = read_task(
-        model, task, columns, rows=rows, exact_answers=exact_answers, bos=bos, seed=seed
-    )
+    scored = read_task(model, options.task, options)
     owners, prompts, directions = _targets(model, scored)
     n_rows = len(scored.examples)
-    names = ["embed", *components_of(config, _KINDS[by], range(config.n_layers)), "bias"]
+    names = [
+        "embed",
+        *components_of(config, _KINDS[options.by], range(config.n_layers)).names(),
+        "bias",
+    ]
     if len(names) * n_rows > MAX_SCORES:
         raise InputError(f"That is over the limit of {MAX_SCORES:,} shares. Use fewer rows.")
     wanted = ["embed", "z", "attn_out", "neurons", "mlp_out"] + ["router"] * bool(config.experts)
@@ -91,7 +82,9 @@ def attribute(
             direction, bias = _through(model.final_norm, final, target)
             parts = [_dot(last[0]["embed"], direction)]
             for block in model.blocks:
-                block_parts, block_bias = _split_block(block, last[block.layer], direction, by)
+                block_parts, block_bias = _split_block(
+                    block, last[block.layer], direction, options.by
+                )
                 parts, bias = parts + block_parts, bias + block_bias
             logits = _dot(model.final_norm(final), target)[:, 0]
             shares.index_add_(0, owners[batch.rows], torch.cat([*parts, bias], dim=1).cpu())
@@ -100,17 +93,10 @@ def attribute(
     scale = EffectScale(torch.ones(n_rows), origins=torch.zeros(n_rows))
     table = scale.table(names, Scores(totals, shares.T), list(range(n_rows)))
     table = table.rename(columns={"baseline": "total"})
-    options = {
-        "by": by,
-        "exact_answers": exact_answers,
-        "rows": n_rows,
-        "bos": bos,
-        "seed": seed,
-    }
     manifest = describe(
-        "attribute", model, scored.name, scored.content(), options | asdict(columns)
+        "attribute", model, scored.name, scored.content(), options.recorded(rows=n_rows)
     )
-    return finish(table, manifest, model, workspace)
+    return finish(table, manifest, model, options.workspace)
 
 
 def _targets(

@@ -6,42 +6,39 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from layerscope.data.prompts import Prompts, spelling_of, text_of
-from layerscope.lens.components import components_of, find_unit
-from layerscope.lens.edits import Edit, edit_options, listed_edits
+from layerscope.lens.components import find_head
+from layerscope.lens.edits import listed_edits
 from layerscope.lens.entry import experiment
-from layerscope.lens.recording import Run, check_rows, run
+from layerscope.lens.recording import Run, check_rows, finish_reading, run
+from layerscope.lens.selecting import components_of
 from layerscope.models.call import Call
 from layerscope.models.decoder import Decoder
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.options.declaring import with_options
+from layerscope.options.inspecting import AttentionOptions
 
 
 @experiment
+@with_options(AttentionOptions)
 @torch.no_grad()
-def attention(
-    model: Decoder,
-    prompt: Prompts,
-    *,
-    head: str | None = None,
-    position: int | None = None,
-    edits: Edit | list[Edit] | None = None,
-    bos: bool | None = None,
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+def attention(model: Decoder, options: AttentionOptions) -> pd.DataFrame:
     """Every head's attention from one token, by default the last, or one `head`'s from all."""
     config = model.config
-    heads = components_of(config, ["head"], range(config.n_layers))
-    if head is not None:
-        heads = [find_unit(config, head, "head")]
-    edits, layers = listed_edits(edits), {each.layer for each in heads}
+    heads = list(components_of(config, ["head"], range(config.n_layers)))
+    if options.head is not None:
+        heads = [find_head(config, options.head)]
+    edits, layers = listed_edits(options.edits), {each.layer for each in heads}
     # A whole pattern grows with the square of the prompt, so only an edit of it calls for one.
     edited = (site for each in edits for site, _ in each.places(config))
     whole = {site.layer for site in edited if site.name in ("scores", "pattern")}
     sites = [(name, n) for n in layers for name in (["pattern"] if n in whole else ["q", "k"])]
-    result = run(model, prompt, record=sites, edits=edits, bos=bos)
-    only = result.only_position(-1 if position is None else position)
+    result = run(model, options.prompt, record=sites, edits=edits, bos=options.bos)
+    only = result.only_position(-1 if options.position is None else options.position)
     ids = result.ids[0].tolist()
-    queries = np.arange(len(ids)) if head is not None and position is None else np.array([only])
+    queries = (
+        np.arange(len(ids))
+        if options.head is not None and options.position is None
+        else np.array([only])
+    )
     check_rows(len(heads) * int((queries + 1).sum()), "Name a position, or shorten the prompt.")
     patterns = {
         n: result["pattern", n][0, :, queries] if n in whole else _rows(result, n, queries.tolist())
@@ -59,16 +56,7 @@ def attention(
         "weight": weights.flatten().float().cpu().numpy(),
     }
     table = pd.DataFrame(columns)[key <= queries[row]].reset_index(drop=True)
-    text = text_of(model, prompt, ids, bos)
-    options = {
-        "prompt": text,
-        "head": head,
-        "position": position,
-        "bos": bos,
-        **edit_options(edits),
-    }
-    manifest = describe("attention", model, "", ids, options)
-    return finish(table, manifest | spelling_of(model, [text], [ids], bos), model, workspace)
+    return finish_reading("attention", table, result, options)
 
 
 def _rows(result: Run, layer: int, queries: list[int]) -> Float[Tensor, "head query key"]:

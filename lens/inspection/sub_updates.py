@@ -5,19 +5,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from layerscope.data.prompts import Prompts, spelling_of, text_of
-from layerscope.lens.components import Layers, find_layers, neuron_at
-from layerscope.lens.edits import Edit, edit_options
+from layerscope.lens.components import find_layers
 from layerscope.lens.entry import experiment
-from layerscope.lens.recording import run
+from layerscope.lens.recording import finish_reading, run
+from layerscope.lens.units import Units
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_range
 from layerscope.models.ffn import MixtureOfExperts
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.options.declaring import with_options
+from layerscope.options.inspecting import SubUpdatesOptions
 
 from .weights import largest, layer_values, value_norms
 
-N_DOMINANT = 10
 _TOKENS_SHOWN = 3
 
 
@@ -35,40 +34,37 @@ def coefficients(
 
 
 @experiment
+@with_options(SubUpdatesOptions)
 @torch.no_grad()
-def sub_updates(
-    model: Decoder,
-    prompt: Prompts,
-    *,
-    position: int = -1,
-    top: int = N_DOMINANT,
-    layers: Layers = None,
-    edits: Edit | list[Edit] | None = None,
-    bos: bool | None = None,
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+def sub_updates(model: Decoder, options: SubUpdatesOptions) -> pd.DataFrame:
     """Each layer's largest sub-updates at one token, and the tokens that each promotes.
 
     `dominance` is |coefficient| * |value| as a share of the layer's sum. `logit` is what the
     sub-update adds to the token that the model predicts, under the raw projection.
     """
-    check_range("top", top, 1, 1000)
+    check_range("top", options.top, 1, 1000)
     config = model.config
     record = ["neurons", "router"] if config.experts else ["neurons"]
-    result = run(model, prompt, record=[*record, ("resid_post", -1)], edits=edits or (), bos=bos)
-    position = result.only_position(position)
+    result = run(
+        model,
+        options.prompt,
+        record=[*record, ("resid_post", -1)],
+        edits=options.edits,
+        bos=options.bos,
+    )
+    position = result.only_position(options.position)
     predicted = model.unembed(result["resid_post", -1][0, position]).argmax()
     parts, updates = [], []
-    for layer in find_layers(config, layers):
+    for layer in find_layers(config, options.layers):
         router = result["router", layer][:, position] if config.experts_in(layer) else None
         neurons = result["neurons", layer][:, position].flatten(1)
         weights, values = coefficients(model, layer, neurons, router)[0], layer_values(model, layer)
         sizes = weights.float().abs() * value_norms(model, layer)
-        chosen = sizes.topk(min(top, len(sizes))).indices
+        chosen = sizes.topk(min(options.top, len(sizes))).indices
         updates.append(weights[chosen, None].float() * values[chosen])
         columns = {
             "layer": layer,
-            "component": [str(neuron_at(config, layer, n)) for n in chosen.tolist()],
+            "component": list(map(Units(config, layer).name, chosen.tolist())),
             "coefficient": weights[chosen].tolist(),
             "dominance": (sizes[chosen] / sizes.sum()).tolist(),
         }
@@ -81,9 +77,4 @@ def sub_updates(
         predicted=text([int(predicted)]),
         projection="raw",
     )
-    ids = result.ids[0].tolist()
-    written = text_of(model, prompt, ids, bos)
-    options = {"prompt": written, "position": position}
-    options |= {"top": top, "layers": layers, "bos": bos, **edit_options(edits)}
-    manifest = describe("sub-updates", model, "", ids, options)
-    return finish(table, manifest | spelling_of(model, [written], [ids], bos), model, workspace)
+    return finish_reading("sub-updates", table, result, options, position=position)

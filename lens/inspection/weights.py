@@ -1,6 +1,7 @@
 """The parts of the weights that researchers read: keys, values, QK and OV, and the vocabulary."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from layerscope.lens.components import find_unit
+from layerscope.lens.components import KINDS, find_head
 from layerscope.lens.entry import experiment
+from layerscope.lens.units import Units, find_unit
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice, check_range
 from layerscope.models.ffn import FFN, MixtureOfExperts
@@ -75,18 +77,27 @@ def project(
     return pd.DataFrame(columns).assign(projection=projection)
 
 
-def layer_values(model: Decoder, layer: int) -> Float[Tensor, "neuron width"]:
-    return model.blocks[layer].ffn.values.detach().flatten(0, -2)
+def output_vectors(model: Decoder, layer: int, kind: str) -> Float[Tensor, "*activation width"]:
+    """What a layer's components of one kind write, for each of their activations."""
+    vectors: Tensor = attrgetter(KINDS[kind].vectors)(model.blocks[layer])
+    return vectors.detach()
 
 
-def value_norms(model: Decoder, layer: int) -> Float[Tensor, "neuron"]:
+def layer_values(model: Decoder, layer: int, group: str = "neurons") -> Float[Tensor, "unit width"]:
+    vectors = output_vectors(model, layer, Units(model.config, layer, group).kind)
+    return vectors.flatten(0, -2).to(model.device)
+
+
+def value_norms(model: Decoder, layer: int) -> Float[Tensor, "unit"]:
     """`norm` is many times slower along the axis that does not lie side by side in memory."""
     return layer_values(model, layer).float().square().sum(dim=1).sqrt()
 
 
-def value_logits(model: Decoder, layer: int) -> Iterator[tuple[slice, Float[Tensor, "_ vocab"]]]:
-    """The raw projections of a layer's values, a slice of its neurons at a time."""
-    values = layer_values(model, layer)
+def value_logits(
+    model: Decoder, layer: int, group: str = "neurons"
+) -> Iterator[tuple[slice, Float[Tensor, "_ vocab"]]]:
+    """The raw projections of a layer's values, a slice of its units at a time."""
+    values = layer_values(model, layer, group)
     step = max(128, _LOGITS_AT_ONCE // model.config.vocab_size)
     for rows in (slice(start, start + step) for start in range(0, len(values), step)):
         yield rows, model.project(values[rows].contiguous())
@@ -112,13 +123,13 @@ def largest(
 
 
 def _find_neuron(model: Decoder, name: str) -> tuple[FFN, int]:
-    layer, _, unit = find_unit(model.config, name, "neuron")
+    layer, _, unit = find_unit(model.config, name)
     ffn = model.blocks[layer].ffn
     return ffn.members[unit[0]] if isinstance(ffn, MixtureOfExperts) else ffn, unit[-1]
 
 
 def _head_weights(model: Decoder, name: str) -> list[Float[Tensor, "head_width width"]]:
-    layer, _, (head,) = find_unit(model.config, name, "head")
+    layer, _, (head,) = find_head(model.config, name)
     config, attention = model.config, model.blocks[layer].attention
     q, k, v = torch.split(
         attention.qkv.weight.view(-1, config.head_width, config.width), attention.head_counts

@@ -19,10 +19,10 @@ from layerscope.data.labelled.pronouns import gap_references, matched_mentions, 
 from layerscope.data.labelled.reading import Reading
 from layerscope.lens.batching import batches, watch
 from layerscope.lens.causal.sweep.engine import Sweep
-from layerscope.lens.causal.tasks.task import Columns, read_task
-from layerscope.lens.components import components_of
+from layerscope.lens.causal.tasks.task import read_task
 from layerscope.lens.inspection.head_scores import heads
 from layerscope.lens.recording import run
+from layerscope.lens.selecting import components_of
 from layerscope.models.call import Activations
 from layerscope.models.decoder import Decoder
 from layerscope.models.sites import Site, find_sites
@@ -53,7 +53,7 @@ class Best(NamedTuple):
 
 
 def head_name(model: Decoder, number: int) -> str:
-    return str(components_of(model.config, ["head"], range(model.config.n_layers))[number])
+    return components_of(model.config, ["head"], range(model.config.n_layers)).names()[number]
 
 
 def _lead_in(model: Decoder) -> str:
@@ -178,7 +178,7 @@ def _chinese(model: Decoder) -> Finding:
     entropy = -sum(n / counts.total() * math.log2(n / counts.total()) for n in counts.values())
     result = run(model, [_lead_in(model) + clause for clause in clauses])
     bits = float(result.loss * result.mask[:, 1:].sum()) / math.log(2) / sum(map(len, clauses))
-    task = read_task(model, pd.DataFrame({"prompt": _CAT, "answer": ["坏", "破"]}), Columns())
+    task = read_task(model, pd.DataFrame({"prompt": _CAT, "answer": ["坏", "破"]}))
     probability = float(Sweep(model, task.examples).base_scores().exp().sum())
     evidence = (
         f"It needs {bits:.1f} bits for a Chinese character, where their frequencies alone need "

@@ -14,9 +14,9 @@ from torch import Tensor
 from layerscope.data.corpus import Corpus, CorpusReader
 from layerscope.data.labelled.passages import SAMPLES
 from layerscope.data.public import fetch
-from layerscope.defaults import TASK_TOKENS, TEST_TOKENS
 from layerscope.models.decoder import Decoder
 from layerscope.models.origin import Identity
+from layerscope.options.studies import MemoryOptions, RolesOptions
 from layerscope.probes.memory.study import memory
 from layerscope.probes.roles.study import roles
 from layerscope.results import charts
@@ -117,7 +117,7 @@ class Study:
         index, test = self.index_name, self.corpus if self.is_public else None
         names = None if test is None else CorpusReader(test).names
         stored = self._stored(
-            "memory", index=index, layers=None, test=names, test_tokens=TEST_TOKENS
+            "memory", index=index, layers=None, test=names, test_tokens=MemoryOptions.test_tokens
         )
         if stored is not None:
             return stored
@@ -133,7 +133,7 @@ class Study:
 
     def roles(self, tasks: list[str]) -> pd.DataFrame:
         stored = self._stored(
-            "roles", data=self.data, sentiment=None, bos=None, max_tokens=TASK_TOKENS
+            "roles", data=self.data, sentiment=None, bos=None, max_tokens=RolesOptions.max_tokens
         )
         if stored is not None and {*tasks} <= {*stored["task"]}:
             return stored[stored["task"].isin(tasks)]

@@ -11,11 +11,12 @@ from layerscope.data.public import PUBLIC_TASKS
 from layerscope.data.tables import Table
 from layerscope.lens.causal.sweep.component_sets import ComponentSets
 from layerscope.lens.causal.sweep.engine import Sweep
-from layerscope.lens.causal.tasks.task import Columns, read_task
-from layerscope.lens.components import components_of
+from layerscope.lens.causal.tasks.task import read_task
 from layerscope.lens.inspection.anatomy import info
 from layerscope.lens.recording import run
+from layerscope.lens.selecting import components_of
 from layerscope.models.decoder import Decoder
+from layerscope.options.shared import TaskOptions
 from layerscope.probes.memory import findings
 from layerscope.probes.memory.composition import active_share
 from layerscope.probes.memory.figures import FIGURES
@@ -106,7 +107,7 @@ def parameter_share(study: Study) -> Outcome:
 def facts_in_ffns(study: Study) -> Outcome:
     model, task = study.model, _public_facts(study.model) if study.is_public else "facts"
     at = {
-        p: read_task(model, task, Columns(), p, seed=study.seed).examples
+        p: read_task(model, task, TaskOptions(seed=study.seed), p).examples
         for p in ("subject", "last")
     }
     swapped = [replace(each, prompt=each.donor or []) for each in at["last"]]
@@ -128,7 +129,8 @@ def facts_in_ffns(study: Study) -> Outcome:
         )
 
     lost = {
-        p: clean[known] - Sweep(model, [at[p][n] for n in known]).run(ComponentSets(groups)).edited
+        p: clean[known]
+        - Sweep(model, [at[p][n] for n in known]).run(ComponentSets.of(groups)).edited
         for p in at
     }
     named = {

@@ -5,18 +5,18 @@ import json
 import logging
 import os
 import runpy
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from layerscope.defaults import DEFAULT_WORKSPACE
 from layerscope.lens.components import parse_numbers
 from layerscope.lens.entry import experiment
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice, check_range
+from layerscope.options.declaring import with_options
+from layerscope.options.studies import ClaimsOptions
 from layerscope.results import report
 from layerscope.results.protecting import check_not_output
 from layerscope.results.reproducing import FROM_PYTHON
@@ -38,22 +38,15 @@ TEXTBOOK = [
 
 
 @experiment
-def claims(
-    model: Decoder,
-    data: str = "samples",
-    *,
-    only: str | int | Iterable[int] | None = None,
-    add: Claim | Location | Iterable[Claim | Location] = (),
-    again: bool = False,
-    seed: int = 0,
-    workspace: Location = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(ClaimsOptions)
+def claims(model: Decoder, options: ClaimsOptions) -> pd.DataFrame:
     """Test claims 1-10 on the model, with `samples` or `public` data, and 11-14 on small new ones.
 
     `add` holds the user's own claims, or Python files that define some, numbered from 15. Finished
     claims are reused unless `again`.
     """
-    check_choice("data", data, ("samples", "public"))
+    check_choice("data", options.data, ("samples", "public"))
+    add, only = options.add, options.only
     add = [add] if isinstance(add, Claim | str | os.PathLike) else list(add)
     known = TEXTBOOK + [each for given in add for each in _own_claims(given)]
     if isinstance(only, str):
@@ -62,18 +55,23 @@ def claims(
     numbers = sorted({*map(int, chosen or range(1, len(known) + 1))})
     for number in numbers:
         check_range("A claim's number", number, 1, len(known))
-    Workspace(workspace).check_writable()
-    study, rows = Study(model, data, seed, workspace, reuse=not again), []
+    Workspace(options.workspace).check_writable()
+    study, rows = (
+        Study(model, options.data, options.seed, options.workspace, reuse=not options.again),
+        [],
+    )
     for number in numbers:
         log.info("Claim %d: %s", number, known[number - 1].statement)
         rows.append({"claim": number, **_tested(known[number - 1], number, study)})
     figures = {str(row["claim"]): row.pop("figure") for row in rows}
     table = pd.DataFrame(rows)
     files = [os.fspath(each) for each in add if not isinstance(each, Claim)]
-    manifest = describe("claims", model, data, rows, {"only": numbers, "add": files, "seed": seed})
+    manifest = describe(
+        "claims", model, options.data, rows, options.recorded(only=numbers, add=files)
+    )
     if len(files) < len(add):
         manifest[FROM_PYTHON] = "a claim"
-    finish(table, manifest, model, workspace, partial(write_claims, table, figures))
+    finish(table, manifest, model, options.workspace, partial(write_claims, table, figures))
     log.info("The report is %s", Path(table.attrs["folder"], report.REPORT_FILE))
     return table
 

@@ -1,7 +1,6 @@
 """`probe`: how well a linear map reads a label from each layer, beside its controls."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from layerscope.data.labelled.reading import Reading, sampled
-from layerscope.data.tables import Table, source_name
-from layerscope.lens.components import Layers, neuron_at
+from layerscope.data.tables import source_name
 from layerscope.lens.entry import experiment
+from layerscope.lens.units import Units
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_pairing
+from layerscope.options.declaring import with_options
+from layerscope.options.probing import ProbeOptions
 from layerscope.results.intervals import Estimate, mean_of
 from layerscope.results.workspace import Location, Workspace, describe, finish
 
@@ -28,28 +29,8 @@ log = logging.getLogger(__name__)
 
 
 @experiment
-def probe(
-    model: Decoder,
-    data: Table,
-    *,
-    test: Table | None = None,
-    text: str | None = None,
-    label: str | None = None,
-    span: str | Sequence[str] = (),
-    group: str | None = None,
-    format: str | None = None,
-    max_tokens: int | None = None,
-    kind: str = "logistic",
-    site: str | None = None,
-    k: int | None = None,
-    layers: Layers = None,
-    control: bool = True,
-    untrained: bool = False,
-    bos: bool | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+@with_options(ProbeOptions)
+def probe(model: Decoder, options: ProbeOptions) -> pd.DataFrame:
     """Fit a probe on the embeddings and at a site of each layer, by default `resid_post`.
 
     `data` is a file, a DataFrame, or the name of a sample or a public set. It is scored on `test`,
@@ -57,43 +38,50 @@ def probe(
     `k` neurons. `untrained` adds the score on random weights. With a `workspace`, the probes are
     saved too, for `ls.open_probe`.
     """
-    site = site or ("neurons" if kind == "sparse" else "resid_post")
-    check_pairing("`k`", k is not None, "the kind `sparse`", kind == "sparse")
+    site = options.site or ("neurons" if options.kind == "sparse" else "resid_post")
+    check_pairing("`k`", options.k is not None, "the kind `sparse`", options.kind == "sparse")
     method = Method(
-        kind, site, Method.k if k is None else k, control, with_eraser=workspace is not None
+        options.kind,
+        site,
+        Method.k if options.k is None else options.k,
+        options.control,
+        with_eraser=options.workspace is not None,
     )
-    method.sites(model, layers)
-    spans = [span] if isinstance(span, str) else list(span)
-    labelled = Reading(text, label, spans, group, format).labelled(data, test)
-    if kind == "sparse" and (site != "neurons" or labelled.n_spans == 2):
+    method.sites(model, options.layers)
+    spans = [options.span] if isinstance(options.span, str) else list(options.span)
+    labelled = Reading(options.text, options.label, spans, options.group, options.format).labelled(
+        options.data, options.test
+    )
+    if options.kind == "sparse" and (site != "neurons" or labelled.n_spans == 2):
         raise InputError("A sparse probe names neurons, so it takes no other site and no pairs.")
-    labelled = sampled(labelled, model.tokenizer, max_tokens, seed)
-    placement = Placement(model, [labelled], bos)
-    problem = Problem(labelled, placement, kind == "ridge", seed)
+    labelled = sampled(labelled, model.tokenizer, options.max_tokens, options.seed)
+    placement = Placement(model, [labelled], options.bos)
+    problem = Problem(labelled, placement, options.kind == "ridge", options.seed)
     log.info("Fitting on %d items and testing on %d", len(problem.train), len(problem.test))
 
-    run = partial(fit_layers, layers=layers, batch_size=batch_size, scratch=scratch_in(workspace))
+    run = partial(
+        fit_layers,
+        layers=options.layers,
+        batch_size=options.batch_size,
+        scratch=scratch_in(options.workspace),
+    )
     (fits,) = run(model, placement, [problem], method)
-    table, score = score_table(model, problem, fits, seed), "r2" if kind == "ridge" else "accuracy"
+    table, score = (
+        score_table(model, problem, fits, options.seed),
+        "r2" if options.kind == "ridge" else "accuracy",
+    )
     table["embedding"] = table[score][0]
-    if untrained:
+    if options.untrained:
         bare = replace(method, with_control=False, with_eraser=False)
-        (random,) = run(model.untrained(seed), placement, [problem], bare)
-        table["untrained"] = score_table(model, problem, random, seed)[score]
+        (random,) = run(model.untrained(options.seed), placement, [problem], bare)
+        table["untrained"] = score_table(model, problem, random, options.seed)[score]
 
-    options = {"test": None if test is None else source_name(test), "text": text, "label": label}
-    settings: dict[str, object] = {
-        "span": spans,
-        "group": group,
-        "format": format,
-        "max_tokens": max_tokens,
-    }
-    settings |= {"kind": kind, "site": site, "k": k, "layers": layers, "control": control}
-    settings |= {"untrained": untrained, "bos": bos, "seed": seed}
+    test_name = None if options.test is None else source_name(options.test)
+    recorded = options.recorded(test=test_name, span=spans, site=site)
     content = [placement.sequences, labelled.items]
-    manifest = describe("probe", model, labelled.name, content, options | settings)
+    manifest = describe("probe", model, labelled.name, content, recorded)
     manifest |= {"labels": problem.labels, "spans": labelled.n_spans}
-    return finish(table, manifest, model, workspace, partial(save_probes, problem, fits))
+    return finish(table, manifest, model, options.workspace, partial(save_probes, problem, fits))
 
 
 def scratch_in(workspace: Location | None) -> Path | None:
@@ -137,6 +125,6 @@ def score_table(model: Decoder, problem: Problem, fits: list[Fit], seed: int) ->
             }
         if fit.chosen:
             layer, chosen = fit.place.site.layer, fit.chosen if fit.place.layer != "embed" else []
-            row["neurons"] = " ".join(str(neuron_at(model.config, layer, n)) for n in chosen)
+            row["neurons"] = " ".join(map(Units(model.config, layer).name, chosen))
         rows.append(row)
     return pd.DataFrame(rows).assign(n_train=len(problem.train), n_test=len(problem.test))

@@ -21,6 +21,8 @@ from layerscope.models.call import Activations
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice
 from layerscope.models.sites import Site
+from layerscope.options.declaring import with_options
+from layerscope.options.probing import ApplyOptions
 from layerscope.results.reproducing import FROM_PYTHON
 from layerscope.results.workspace import Location, Result, Workspace, describe, finish
 
@@ -162,14 +164,17 @@ class Probe:
         That moves a state as the label itself does. A probe's weights lean to directions that
         hardly vary, and have no natural length.
         """
-        vector = strength * self.mean_difference(label)
+        vector = strength * self.mean_difference(label).to(self.model.device)
         edit = self.edit(f"steer to {label} by {strength}", lambda x: x + vector.to(x), positions)
         chosen = {"probe": self.result.name, "layer": self.place}
-        return replace(edit, flag=("steer", f"{label}={strength}"), other_flags=chosen)
+        return replace(
+            edit, flag=("steer", f"{label}={strength}"), other_flags=chosen, is_tokenwise=True
+        )
 
     def erase(self, positions: Positions = "text") -> Edit:
         """An edit after which no linear map tells the labels apart in the training data."""
-        return self.edit("erase", self.eraser.remove, positions)
+        eraser = Eraser(*(part.to(self.model.device) for part in self.eraser))
+        return replace(self.edit("erase", eraser.remove, positions), is_tokenwise=True)
 
     def edit(self, name: str, change: Change, positions: Positions = "text") -> Edit:
         """An edit that changes the features that this probe reads."""
@@ -216,23 +221,14 @@ def _is_refit(first: Result, second: Result) -> bool:
 
 
 @experiment
-def apply(
-    model: Decoder,
-    text: Prompts,
-    *,
-    probe: str | None = None,
-    layer: str | int | None = None,
-    workspace: Location = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(ApplyOptions)
+def apply(model: Decoder, options: ApplyOptions) -> pd.DataFrame:
     """Read a text token by token with a saved probe. `probabilities` follows `attrs["labels"]`."""
-    opened = open_probe(model, probe, layer=layer, workspace=workspace)
-    table = opened.apply(text).assign(probe=opened.result.name, at=opened.place)
-    options = {
-        "text": text if isinstance(text, str) else None,
-        "probe": opened.result.name,
-        "layer": opened.place,
-    }
-    manifest = describe("apply", model, "", table["token"], options) | {"labels": opened.labels}
-    if not isinstance(text, str):
+    opened = open_probe(model, options.probe, layer=options.layer, workspace=options.workspace)
+    table = opened.apply(options.text).assign(probe=opened.result.name, at=opened.place)
+    written = options.text if isinstance(options.text, str) else None
+    recorded = options.recorded(text=written, probe=opened.result.name, layer=opened.place)
+    manifest = describe("apply", model, "", table["token"], recorded) | {"labels": opened.labels}
+    if not isinstance(options.text, str):
         manifest[FROM_PYTHON] = "the texts"
     return finish(table, manifest, model, None)

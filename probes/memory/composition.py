@@ -13,11 +13,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from layerscope.lens.index.all_neurons import AllNeurons
-from layerscope.lens.inspection.sub_updates import N_DOMINANT
 from layerscope.lens.inspection.weights import largest, layer_values, value_norms
 from layerscope.models.call import Activations
 from layerscope.models.decoder import Decoder
 from layerscope.models.sites import Site
+from layerscope.options.inspecting import SubUpdatesOptions
 
 from .measures import Measures
 
@@ -124,7 +124,7 @@ class Composition:
         """What the dominant sub-updates, and as many random ones, add to each event's token."""
         weights, values = records[Site("neurons", layer)].float(), layer_values(self.model, layer)
         sizes = weights.abs() * self.norms[layer]
-        dominant = sizes.topk(min(N_DOMINANT, len(values))).indices
+        dominant = sizes.topk(min(SubUpdatesOptions.top, len(values))).indices
         drawn = dominant.new_tensor(self.random.integers(len(values), size=dominant.shape))
         columns = {}
         for suffix, chosen in (("", dominant), ("_null", drawn)):

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from layerscope.data.corpus import Corpus, CorpusReader
+from layerscope.data.corpus import CorpusReader
 from layerscope.data.labelled.passages import SAMPLES
-from layerscope.defaults import DEFAULT_WORKSPACE, TEST_TOKENS
-from layerscope.lens.components import Layers
 from layerscope.lens.entry import experiment
 from layerscope.lens.index import building
 from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.index.reading import open_index
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_range
+from layerscope.options.declaring import with_options
+from layerscope.options.studies import MemoryOptions
 from layerscope.results import report
-from layerscope.results.workspace import Location, Workspace, describe, finish
+from layerscope.results.workspace import Workspace, describe, finish
 
 from .figures import FIGURES
 from .findings import findings
@@ -35,21 +35,8 @@ _SAMPLE_TEXT = [SAMPLES / "corpus", SAMPLES / "pos.conllu", SAMPLES / "sentiment
 
 
 @experiment
-def memory(
-    model: Decoder,
-    corpus: Corpus | None = None,
-    *,
-    test: Corpus | None = None,
-    index: str | None = None,
-    layers: Layers = None,
-    max_tokens: int | None = None,
-    documents: str = "auto",
-    text: str = "text",
-    test_tokens: int = TEST_TOKENS,
-    keys: int = 16,
-    seed: int = 0,
-    workspace: Location = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(MemoryOptions)
+def memory(model: Decoder, options: MemoryOptions) -> pd.DataFrame:
     """Test whether the FFNs are key-value memories, and save the tables and figures.
 
     Triggers come from an index of `corpus`, or else from the model's newest index, or else from
@@ -57,12 +44,13 @@ def memory(
     the built-in samples. Tokens are removed from the triggers of `keys` neurons in each layer.
     `attrs["findings"]` says what held.
     """
-    check_range("test_tokens", test_tokens, 100, MAX_TEST_TOKENS)
-    check_range("keys", keys, 2, 10_000)
-    store, random = Workspace(workspace), np.random.default_rng(seed % 2**32)
+    corpus, index = options.corpus, options.index
+    check_range("test_tokens", options.test_tokens, 100, MAX_TEST_TOKENS)
+    check_range("keys", options.keys, 2, 10_000)
+    store, random = Workspace(options.workspace), np.random.default_rng(options.seed % 2**32)
     reader = CorpusReader(_SAMPLE_TEXT)
-    if test is not None:
-        reader = CorpusReader(test, documents, text, _TEST_TOKENS_READ)
+    if options.test is not None:
+        reader = CorpusReader(options.test, options.documents, options.text, _TEST_TOKENS_READ)
         next(reader.texts(), None)  # a bad file should show before the corpus is indexed
     if corpus is not None and index is not None:
         raise InputError("Give a corpus or an index, not both.")
@@ -71,16 +59,21 @@ def memory(
         log.info("This model has no index yet, so the built-in sample corpus is used")
         corpus = SAMPLES / "corpus"
     if corpus is not None:
-        options = {"layers": layers, "max_tokens": max_tokens, "documents": documents, "text": text}
-        built = building.index(model, corpus, **options, seed=seed, reuse=True, workspace=workspace)  # type: ignore[arg-type]
+        shared = ("layers", "max_tokens", "documents", "text", "seed", "workspace")
+        passed_on = {name: getattr(options, name) for name in shared}
+        built = building.index(model, corpus, **passed_on, reuse=True)
         index = built.attrs["index"]
-    elif max_tokens is not None:
+    elif options.max_tokens is not None:
         raise InputError("`max_tokens` bounds a corpus. Name one, or leave it out.")
-    stored = open_index(model, index=index, layers=layers, workspace=workspace).narrowed(layers)
+    stored = open_index(
+        model, index=index, layers=options.layers, workspace=options.workspace
+    ).narrowed(options.layers)
     all_neurons, measures = AllNeurons(stored), Measures(model.config.n_layers)
-    windows = choose_windows(model, all_neurons, reader, test_tokens, random)
+    windows = choose_windows(model, all_neurons, reader, options.test_tokens, random)
     test_name = (
-        "the built-in samples" if test is None else ", ".join(Path(n).name for n in reader.names)
+        "the built-in samples"
+        if options.test is None
+        else ", ".join(Path(n).name for n in reader.names)
     )
     setting = (
         f"Triggers: the top {stored.manifest['options']['top_k']} of each neuron in "
@@ -91,7 +84,7 @@ def memory(
     log.info("%s", setting)
 
     measure_patterns(all_neurons, measures, random)
-    measure_removal(model, all_neurons, keys, measures, random)
+    measure_removal(model, all_neurons, options.keys, measures, random)
     neurons = measure_values(model, all_neurons, measures, random)
     measure_held_out(model, all_neurons, windows, measures, random)
 
@@ -99,17 +92,12 @@ def memory(
     neurons = neurons.join(pd.DataFrame(measures.by_neuron)).join(
         all_neurons.neurons["firing_rate"]
     )
-    settings = {
-        "index": stored.result.name,
-        "test": None if test is None else reader.names,
-        "layers": layers,
-    }
-    settings |= {"documents": documents, "text": text}
-    settings |= {"test_tokens": test_tokens, "keys": keys, "seed": seed}
+    test_names = None if options.test is None else reader.names
+    settings = options.recorded(index=stored.result.name, test=test_names, max_tokens=None)
     content = [stored.manifest["data_hash"], windows]
     manifest = describe("memory", model, stored.manifest["data"], content, settings)
     manifest |= {"setting": setting, "findings": [each._asdict() for each in findings(table)]}
-    finish(table, manifest, model, workspace, partial(_write_files, table, neurons))
+    finish(table, manifest, model, options.workspace, partial(_write_files, table, neurons))
     log.info("The figures are in %s", Path(table.attrs["folder"], report.REPORT_FILE))
     return table
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,18 +15,19 @@ from layerscope.data.labelled.named import sentiment_files
 from layerscope.data.labelled.passages import Label, Labelled
 from layerscope.data.labelled.reading import Reading, sampled
 from layerscope.data.tables import Table, source_name
-from layerscope.defaults import DEFAULT_WORKSPACE, TASK_TOKENS
 from layerscope.lens.causal.ablation import ablate
 from layerscope.lens.entry import experiment
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice
+from layerscope.options.declaring import with_options
+from layerscope.options.studies import RolesOptions
 from layerscope.probes.linear.collecting import Placement
 from layerscope.probes.linear.layerwise import Method, fit_layers
 from layerscope.probes.linear.probing import score_table, scratch_in
 from layerscope.probes.linear.scores import Bootstrap, percentiles
 from layerscope.probes.linear.splits import Problem
 from layerscope.results import report
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.results.workspace import describe, finish
 
 from .figure import READING, role_figure
 
@@ -49,61 +50,60 @@ _COMMON_WORDS, _SENTENCES_FOR_LOSS = 50, 32
 
 
 @experiment
-def roles(
-    model: Decoder,
-    data: str = "samples",
-    *,
-    tasks: str | Iterable[str] | None = None,
-    sentiment: Table | None = None,
-    max_tokens: int = TASK_TOKENS,
-    bos: bool | None = None,
-    seed: int = 0,
-    workspace: Location | None = DEFAULT_WORKSPACE,
-) -> pd.DataFrame:
+@with_options(RolesOptions)
+def roles(model: Decoder, options: RolesOptions) -> pd.DataFrame:
     """Probe every layer for every task, on the built-in `samples` or the `public` sets.
 
     A row has a task's macro-F1 at a layer, with the task's `peak` and where it `emerges`.
     `sentiment` is a table for that task, and `max_tokens` bounds each task's data.
     `attrs["removal"]` has the rise in loss when each attention or FFN layer is removed.
     """
-    check_choice("data", data, ("samples", "public"))
-    names = tasks.replace(",", " ").split() if isinstance(tasks, str) else list(tasks or TASKS)
+    check_choice("data", options.data, ("samples", "public"))
+    names = (
+        options.tasks.replace(",", " ").split()
+        if isinstance(options.tasks, str)
+        else list(options.tasks or TASKS)
+    )
     for name in names:
         check_choice("task", name, TASKS)
-    sources: dict[str, Table] = {n: TASKS[n][data == "public"] for n in TASKS if n in names}
-    if "sentiment" in sources and sentiment is not None:
-        sources["sentiment"] = sentiment
-    elif data == "public" and tasks is None and not sentiment_files():
+    sources: dict[str, Table] = {n: TASKS[n][options.data == "public"] for n in TASKS if n in names}
+    if "sentiment" in sources and options.sentiment is not None:
+        sources["sentiment"] = options.sentiment
+    elif options.data == "public" and options.tasks is None and not sentiment_files():
         log.warning("Sentiment is left out: it has no download. Give a file with `--sentiment`.")
         del sources["sentiment"]
     if not sources:
         raise InputError(f"Name a task: {', '.join(TASKS)}.")
-    sets = [sampled(each, model.tokenizer, max_tokens, seed) for each in _read(sources)]
-    placement = Placement(model, sets, bos)
-    problems = [Problem(each, placement, False, seed) for each in sets]
+    sets = [
+        sampled(each, model.tokenizer, options.max_tokens, options.seed) for each in _read(sources)
+    ]
+    placement = Placement(model, sets, options.bos)
+    problems = [Problem(each, placement, False, options.seed) for each in sets]
     method = Method(with_control=False, with_eraser=False)
-    fits = fit_layers(model, placement, problems, method, scratch=scratch_in(workspace))
+    fits = fit_layers(model, placement, problems, method, scratch=scratch_in(options.workspace))
 
     parts = []
     for task, problem, own in zip(sources, problems, fits, strict=True):
-        bootstrap = Bootstrap(problem.truth, problem.clusters, seed)
+        bootstrap = Bootstrap(problem.truth, problem.clusters, options.seed)
         depths = depth_summary(np.stack([bootstrap.macro_f1(fit.predicted) for fit in own]))
-        scores = score_table(model, problem, own, seed)
+        scores = score_table(model, problem, own, options.seed)
         parts.append(scores.assign(task=task, data=problem.data.name, **depths))
     table = pd.concat(parts, ignore_index=True)
     table = table[["task", *table.columns.drop("task")]]
 
     texts = list(dict.fromkeys(passage.text for passage in sets[0].passages))
-    corpus = pd.DataFrame({"text": texts}).sample(frac=1, random_state=seed % 2**32)
-    removal = ablate(model, "layers", corpus=corpus, rows=_SENTENCES_FOR_LOSS, confirm=0, bos=bos)
-    options = {"tasks": list(sources), "max_tokens": max_tokens, "bos": bos, "seed": seed}
-    options["sentiment"] = None if sentiment is None else source_name(sentiment)
-    manifest = describe("roles", model, data, [each.items for each in sets], options)
+    corpus = pd.DataFrame({"text": texts}).sample(frac=1, random_state=options.seed % 2**32)
+    removal = ablate(
+        model, "layers", corpus=corpus, rows=_SENTENCES_FOR_LOSS, confirm=0, bos=options.bos
+    )
+    sentiment_name = None if options.sentiment is None else source_name(options.sentiment)
+    recorded = options.recorded(tasks=list(sources), sentiment=sentiment_name)
+    manifest = describe("roles", model, options.data, [each.items for each in sets], recorded)
     manifest["removal"] = removal[["component", "baseline", "effect", "low", "high"]].to_dict(
         "records"
     )
-    finish(table, manifest, model, workspace, partial(_write_figure, table))
-    if workspace is not None:
+    finish(table, manifest, model, options.workspace, partial(_write_figure, table))
+    if options.workspace is not None:
         log.info("The figure is in %s", Path(table.attrs["folder"], report.REPORT_FILE))
     return table
 

@@ -12,11 +12,11 @@ from layerscope.lens.causal.sweep import screening, tree
 from layerscope.lens.causal.sweep.component_sets import ComponentSets
 from layerscope.lens.causal.sweep.engine import Sweep
 from layerscope.lens.causal.sweep.tree import Branch, Example
-from layerscope.lens.components import GROUPS, components_of
+from layerscope.lens.components import KINDS
 from layerscope.lens.means import site_means
+from layerscope.lens.selecting import components_of
 from tiny import TASK, close
 
-KINDS = [kind for kinds in GROUPS.values() for kind in kinds]
 # Few distinct tokens, so that prompts often share prefixes.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=7)
 
@@ -102,7 +102,7 @@ def rerun(model, example, group, means):
 def test_a_sweep_equals_one_full_rerun_per_edit(block, data):
     model, mode = data.draw(models(block)), data.draw(st.sampled_from(["zero", "mean", "resample"]))
     rows = data.draw(st.lists(examples(mode == "resample"), min_size=1, max_size=4))
-    component = st.sampled_from(components_of(model.config, dict.fromkeys(KINDS), range(3)))
+    component = st.sampled_from(list(components_of(model.config, KINDS, range(3))))
     groups = data.draw(
         st.lists(st.lists(component, min_size=1, max_size=3), min_size=1, max_size=5)
     )
@@ -111,7 +111,7 @@ def test_a_sweep_equals_one_full_rerun_per_edit(block, data):
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(tree, "_NODES_PER_TREE", data.draw(st.sampled_from([192, 8])))
         memory_gb = data.draw(st.sampled_from([None, 0.001]))
-        scores = Sweep(model, rows, means=means, memory_gb=memory_gb).run(ComponentSets(groups))
+        scores = Sweep(model, rows, means=means, memory_gb=memory_gb).run(ComponentSets.of(groups))
         close(scores.base, [rerun(model, row, [], {}) for row in rows], 5e-4)
         close(
             scores.edited,

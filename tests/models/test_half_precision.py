@@ -77,7 +77,7 @@ def test_a_leader_that_rounding_hides_is_found():
     asked = []
 
     def measure(numbers, in_float32):
-        asked.extend(numbers * in_float32)
+        asked.extend(numbers if in_float32 else [])
         return Scores(torch.zeros(1), (true if in_float32 else rough)[numbers])
 
     assert set(rough[:, 0].topk(20).indices.tolist()) != set(range(980, 1000))

@@ -11,7 +11,7 @@ import torch
 from pytest import approx
 
 import layerscope as ls
-from layerscope.lens.components import neuron_at
+from layerscope.lens.units import Units
 from layerscope.probes.memory import findings, held_out
 from layerscope.probes.memory.causal import log_probability_drops
 from layerscope.probes.memory.measures import pooled
@@ -109,7 +109,7 @@ def test_single_position_ablations_equal_reruns_and_sub_updates_add_up(family):
     ablations = torch.tensor([[3, 0, 5], [9, 1, 20], [3, 2, 7], [9, 1, 37], [len(ids) - 2, 1, 3]])
     clean, expected = ls.run(model, torch.tensor(ids)).logits[0].log_softmax(-1), []
     for position, layer, neuron in ablations.tolist():
-        name = str(neuron_at(model.config, layer, neuron))
+        name = Units(model.config, layer).name(neuron)
         edited = ls.run(model, torch.tensor(ids), edits=ls.zero(name, positions=position)).logits
         expected.append((clean - edited[0].log_softmax(-1))[position, ids[position + 1]])
     close(log_probability_drops(model, ids, ablations), expected)

@@ -87,7 +87,7 @@ def test_any_configuration_trains_and_every_command_takes_it(command, settings):
     ("options", "message"),
     [
         ({"config": {"widht": 8}}, "Unknown setting 'widht'"),
-        ({"config": {"width": "wide"}}, "width should be of type int"),
+        ({"config": {"width": "wide"}}, "Expected `int`.*width"),
         ({"config": {"width": 100_000}}, "the limit is"),
         ({"to": "."}, "already holds other files"),
         ({"to": "first", "seed": 1}, "other settings"),

@@ -1,15 +1,17 @@
 """A tree's unedited run, from which edited runs restart."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from layerscope.models.call import Activations, Cache, Call, Heads, Hook, KeysAndValues
 from layerscope.models.decoder import Decoder, Residual
 from layerscope.models.sites import Site
 
+from .standing import StandingEdits
 from .tree import Layout, Tree
 
 # What an edit writes at each site, with a row for each mean or active node. Absent means zero.
@@ -19,6 +21,7 @@ Replacements = Mapping[Site, Activations]
 def run_layout(
     model: Decoder,
     layout: Layout,
+    standing: StandingEdits | None,
     hook: Hook,
     sites: Collection[Site],
     n_outputs: int | None = None,
@@ -27,13 +30,31 @@ def run_layout(
     cache: Cache | None = None,
     in_float32: bool = False,
 ) -> Residual:
-    call = Call(layout.positions, layout.regimes, hook, sites, layout.visible, cache=cache)
+    call = Call(layout.positions, layout.regimes, visible=layout.visible, cache=cache)
+    call.hook, call.sites = _after_standing(standing, layout.marks, hook, sites)
     call.n_outputs, call.in_float32 = n_outputs, in_float32
-    embedded = model.embed(layout.ids, call)
+    embedded = model.embed(layout.ids, replace(call, hook=None))
     for node, (seed, scale) in layout.noise.items():
         noise = torch.randn(model.config.width, generator=torch.Generator().manual_seed(seed))
         embedded[0, node] += scale * noise.to(embedded)
-    return model.run_layers(embedded, call, stop=stop)
+    return model.run_layers(call.visit("embed", 0, embedded), call, stop=stop)
+
+
+def _after_standing(
+    standing: StandingEdits | None,
+    marks: Int[Tensor, "1 node"],
+    hook: Hook,
+    sites: Collection[Site],
+) -> tuple[Hook, Collection[Site]]:
+    if standing is None:
+        return hook, sites
+    apply_standing = standing.hook(marks)
+
+    def both(site: Site, tensor: Activations) -> Activations:
+        tensor = apply_standing(site, tensor)
+        return hook(site, tensor) if site in sites else tensor
+
+    return both, {*sites, *standing.sites}
 
 
 @torch.no_grad()
@@ -51,7 +72,7 @@ def replacements_for(
         return tensor
 
     stop = 1 + max(site.layer for site in sites)
-    run_layout(model, tree.donors, keep, sites, stop=stop, in_float32=in_float32)
+    run_layout(model, tree.donors, tree.standing, keep, sites, stop=stop, in_float32=in_float32)
     return donated
 
 
@@ -65,8 +86,11 @@ class BaseRun:
         self.n_fixed = len(tree) - tree.n_active
         self.kept: dict[Site, Activations] = {}
         self._fixed: dict[int, KeysAndValues] = {}
-        layers = range(model.config.n_layers)
-        kept = {*keep, *(Site("resid_pre", layer) for layer in layers)}
+        self.standing_sites = tree.standing.sites if tree.standing else set()
+        # A rerun applies a layer's standing edits again, so it starts from before them.
+        ends = (Site("resid_post", layer) for layer in range(model.config.n_layers - 1))
+        self._entering = [Site("embed", 0), *ends]
+        kept = {*keep, *self._entering}
         cache = self if self.n_fixed else None
 
         def hook(site: Site, tensor: Activations) -> Activations:
@@ -75,7 +99,14 @@ class BaseRun:
 
         layout, active = tree.layout, slice(self.n_fixed, None)
         self.final = run_layout(
-            model, layout, hook, kept, tree.n_scored, cache=cache, in_float32=in_float32
+            model,
+            layout,
+            tree.standing,
+            hook,
+            kept,
+            tree.n_scored,
+            cache=cache,
+            in_float32=in_float32,
         )
         self.edited: Bool[Tensor, "active"] = layout.edited[active]
         self._call = Call(
@@ -104,7 +135,8 @@ class BaseRun:
         residual: Residual | None = None,
     ) -> Residual:
         """Run layers, by default from the base run's state. The hook may widen its batch of 1."""
-        self._call.hook, self._call.sites = hook, sites
+        marks = self.tree.layout.marks[:, self.n_fixed :]
+        self._call.hook, self._call.sites = _after_standing(self.tree.standing, marks, hook, sites)
         if residual is None:
-            residual = self.kept[Site("resid_pre", start)]
+            residual = self.kept[self._entering[start]]
         return self.model.run_layers(residual, self._call, start, stop)

@@ -3,14 +3,13 @@
 FFNs on the way are recomputed, so they count as part of the path.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
-from layerscope.lens.components import Component, find_component
+from layerscope.lens.components import find_component
+from layerscope.lens.selecting import Components, Numbers
 from layerscope.models.call import Activations
 from layerscope.models.config import Config
 from layerscope.models.decoder import Residual
@@ -18,7 +17,7 @@ from layerscope.models.errors import InputError, excerpt
 from layerscope.models.sites import Site
 
 from .base_run import BaseRun, Replacements
-from .component_sets import EditBatch
+from .component_sets import ComponentSets, EditBatch
 
 
 class Receiver(NamedTuple):
@@ -27,7 +26,7 @@ class Receiver(NamedTuple):
     input: str  # q, k or v
 
 
-def find_receiver(config: Config, text: str, senders: Sequence[Component]) -> Receiver | None:
+def find_receiver(config: Config, text: str, senders: Components) -> Receiver | None:
     """None stands for the logits."""
     if any(sender.kind != "head" for sender in senders):
         raise InputError("Path patching starts from heads only.")
@@ -47,18 +46,16 @@ def find_receiver(config: Config, text: str, senders: Sequence[Component]) -> Re
 class Paths:
     """From each of the senders to the receiver."""
 
-    senders: Sequence[Component]
+    senders: Components
     receiver: Receiver | None
     n_layers: int
 
-    def __len__(self) -> int:
-        return len(self.senders)
+    @property
+    def first_layers(self) -> Numbers:
+        return self.senders.layers
 
-    def first_layer(self, number: int) -> int:
-        return self.senders[number].layer
-
-    def replaced_sites(self, number: int) -> set[Site]:
-        return {self.senders[number].site}
+    def replaced_sites(self, numbers: Numbers) -> set[Site]:
+        return self.senders.take(numbers).sites()
 
     def frozen_sites(self) -> set[Site]:
         frozen = {Site("z", layer) for layer in range(self.n_layers)}
@@ -66,25 +63,22 @@ class Paths:
             frozen |= {Site(name, receiver.layer) for name in "qkv" if name != receiver.input}
         return frozen
 
-    def run(self, numbers: Sequence[int], base: BaseRun, replacements: Replacements) -> Residual:
-        by_layer = groupby((self.senders[number] for number in numbers), lambda head: head.layer)
-        frozen = self.frozen_sites()
+    def run(self, numbers: Numbers, base: BaseRun, replacements: Replacements) -> Residual:
+        senders, frozen = self.senders.take(numbers), self.frozen_sites()
+        by_layer = (senders.take(alike.numbers) for alike in senders.by_layer_and_kind())
         return torch.cat(
-            [
-                _run_paths(base, [*heads], replacements, frozen, self.receiver)
-                for _, heads in by_layer
-            ]
+            [_run_paths(base, heads, replacements, frozen, self.receiver) for heads in by_layer]
         )
 
 
 def _run_paths(
     base: BaseRun,
-    senders: list[Component],
+    senders: Components,
     replacements: Replacements,
     frozen: set[Site],
     receiver: Receiver | None,
 ) -> Residual:
-    edits = EditBatch(base, [[head] for head in senders], replacements)
+    edits = EditBatch(base, ComponentSets.singly(senders), replacements)
     send, sent_at = edits.hook(0, len(senders))
     received_at = receiver and Site("z", receiver.layer)
     received = []
@@ -96,7 +90,8 @@ def _run_paths(
             received.append(tensor)
         return base.kept[site].expand_as(tensor)
 
-    final = base.rerun(senders[0].layer, receiver and receiver.layer + 1, freeze, frozen | sent_at)
+    first = int(senders.layers[0])
+    final = base.rerun(first, receiver and receiver.layer + 1, freeze, frozen | sent_at)
     if receiver is None:
         return final
 

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+from layerscope.lens.selecting import Numbers
 
 N_LEADERS = 25  # as many as a command prints
 _SAMPLED = 16  # others, which show how large the rounding is
@@ -21,7 +24,7 @@ class Scores(NamedTuple):
 
 
 # From the numbers of some groups, and whether to use float32 arithmetic, to their scores.
-Measure = Callable[[list[int], bool], Scores]
+Measure = Callable[[Numbers, bool], Scores]
 
 
 def with_exact_leaders(measure: Measure, n_groups: int, n_leaders: int = N_LEADERS) -> Scores:
@@ -29,22 +32,23 @@ def with_exact_leaders(measure: Measure, n_groups: int, n_leaders: int = N_LEADE
 
     Where the rounding outweighs even their effects, that is every group.
     """
-    everyone = list(range(n_groups))
+    everyone = np.arange(n_groups)
     if n_groups <= 2 * (n_leaders + _SAMPLED):
         return measure(everyone, True)._replace(rounding=torch.zeros(n_groups))
     rough = measure(everyone, False)
     changes = rough.edited - rough.base
     rough_effects = changes.mean(dim=1)
-    ranked = rough_effects.abs().argsort(descending=True, stable=True).tolist()
-    chosen = ranked[:n_leaders] + Random(0).sample(ranked[n_leaders:], _SAMPLED)
+    ranked = rough_effects.abs().argsort(descending=True, stable=True)
+    sampled = Random(0).sample(range(n_leaders, n_groups), _SAMPLED)
+    chosen = ranked[[*range(n_leaders), *sampled]]
     is_exact = torch.zeros(n_groups, dtype=torch.bool)
-    while chosen:
-        chosen.sort()  # neighbours share a batch
-        exact = measure(chosen, True)
+    while len(chosen):
+        chosen = chosen.sort().values  # neighbours share a batch
+        exact = measure(chosen.numpy(), True)
         changes[chosen], is_exact[chosen] = exact.edited - exact.base, True
         effects = changes[is_exact].mean(dim=1)
         margin = _MARGIN * (effects - rough_effects[is_exact]).square().mean().sqrt()
         weakest_leader = effects.abs().topk(n_leaders).values[-1]
-        may_lead = (~is_exact & (rough_effects.abs() + margin > weakest_leader)).tolist()
-        chosen = [number for number in ranked if may_lead[number]][: int(is_exact.sum())]
+        may_lead = ~is_exact & (rough_effects.abs() + margin > weakest_leader)
+        chosen = ranked[may_lead[ranked]][: int(is_exact.sum())]
     return Scores(exact.base, changes.add_(exact.base), margin * ~is_exact)

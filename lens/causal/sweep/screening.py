@@ -1,15 +1,14 @@
 """Finding the strongest of many components: gradients shortlist them, and exact edits decide."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from layerscope.lens.components import Component
+from layerscope.lens.selecting import Components
 from layerscope.models.call import Activations
 from layerscope.models.errors import InputError
 from layerscope.models.sites import Site
@@ -28,8 +27,8 @@ _DIVERGENCE_DRAWS = 8
 
 
 def strongest(
-    sweep: Sweep, components: Sequence[Component], top: int, rows: list[int]
-) -> tuple[list[Component], dict[str, float]]:
+    sweep: Sweep, components: Components, top: int, rows: list[int]
+) -> tuple[Components, dict[str, float]]:
     """The `top` components by absolute effect on `rows`, and a report if they were screened.
 
     The shortlist grows by rounds, until a round brings no new winner.
@@ -49,14 +48,14 @@ def strongest(
         queue = torch.minimum(by_estimate, 3 * by_change).argsort(stable=True)
     effects, end = torch.empty(0), 2 * size
     while True:
-        shortlist = ComponentSets.singly(components[n] for n in queue[len(effects) : end].tolist())
+        shortlist = ComponentSets.singly(components.take(queue[len(effects) : end].numpy()))
         scores = sweep.run(shortlist, n_leaders=top)
         effects = torch.cat([effects, (scores.edited - scores.base).sum(dim=1)])
         best = effects.abs().argsort(descending=True, stable=True)[:top]
         if end >= len(components) or best.max() < end - size:
             break
         end += size
-    winners = [components[n] for n in queue[best].tolist()]
+    winners = components.take(queue[best].numpy())
     if not screened:
         return winners, {}
     pairs = torch.stack([estimates[queue[: len(effects)]], effects])
@@ -77,20 +76,17 @@ def strongest(
 
 
 def _estimate(
-    sweep: Sweep, components: Sequence[Component]
+    sweep: Sweep, components: Components
 ) -> tuple[Float[Tensor, "component"], Float[Tensor, "component"]]:
     """Each component's effect to first order, and the size of the change that it makes."""
-    model, sites = sweep.model, {component.site for component in components}
-    places: dict[tuple[Site, int], list[int]] = defaultdict(list)
-    for number, component in enumerate(components):
-        places[component.site, len(component.unit)].append(number)
+    model, sites = sweep.model, components.sites()
+    places = list(components.by_layer_and_kind())
 
     def by_component(by_site: dict[Site, Activations]) -> Float[Tensor, "component"]:
         totals = torch.zeros(len(components))
-        for (site, depth), numbers in places.items():
-            units = torch.tensor([components[number].unit for number in numbers], dtype=torch.long)
-            values = by_site[site].sum(dim=0)[..., None].flatten(depth).sum(dim=-1).cpu()
-            totals[numbers] = values[tuple(units.T)]
+        for alike in places:
+            summed = by_site[alike.site].sum(dim=0)[..., None].flatten(len(alike.units)).sum(dim=-1)
+            totals[alike.numbers] = summed.cpu()[tuple(torch.from_numpy(alike.units))]
         return totals
 
     estimates, sizes = torch.zeros(len(components)), torch.zeros(len(components))
@@ -101,10 +97,10 @@ def _estimate(
         return tensor
 
     with progress("Ranking by gradient", len(sweep.examples)) as advance:
-        for tree in pack(model, sweep.examples):
+        for tree in pack(model, sweep.examples, sweep.standing):
             replacements = replacements_for(model, tree, sites, sweep.means, False)
             with torch.enable_grad():
-                final = run_layout(model, tree.layout, keep, sites, tree.n_scored)
+                final = run_layout(model, tree.layout, sweep.standing, keep, sites, tree.n_scored)
                 objectives = list(_objectives(sweep, tree, final))
             changes = {}
             for site, tensor in seen.items():

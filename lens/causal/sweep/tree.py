@@ -1,5 +1,6 @@
 """Packing prompts and their answers into prefix trees, so that shared tokens run once."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 
 from layerscope.models.decoder import Decoder
+
+from .standing import StandingEdits
 
 # Attention inside a tree is dense, so its share of the work grows with the tree.
 _NODES_PER_TREE = 192
@@ -44,6 +47,7 @@ class _Node(NamedTuple):
     regime: int
     edited: bool = False
     source: int = 0  # of what an edit writes: the donor's node, or the row of means
+    mark: int = 0  # of how the standing edits treat it
     noise: tuple[int, float] | None = None
 
 
@@ -66,16 +70,18 @@ class Layout:
                 visible[number] |= visible[node.parent]
         self.visible = torch.from_numpy(visible[np.ix_(order, order)])[None].to(model.device)
         ordered = [nodes[number] for number in order]
-        columns = torch.tensor([node[1:6] for node in ordered], device=model.device).T
+        columns = torch.tensor([node[1:7] for node in ordered], device=model.device).T
         self.ids, self.positions, self.regimes = columns[:3, None]
         self.edited, self.sources = columns[3].bool(), columns[4]
+        self.marks = columns[5, None]
         self.noise = {number: node.noise for number, node in enumerate(ordered) if node.noise}
 
 
 class Tree:
     """The nodes that no edit reaches come first, and the scored ones last."""
 
-    def __init__(self) -> None:
+    def __init__(self, standing: StandingEdits | None) -> None:
+        self.standing = standing
         self.rows: list[int] = []
         self.n_read: list[int] = []
         self.paths: list[Path] = []
@@ -101,11 +107,13 @@ class Tree:
         ids = example.prompt + continuation
         regime = model.config.rotary.regime(len(ids))
         sources, n_alike = [*example.mean_rows, *[0] * len(ids)], 0
+        marks = self._marks_of(example.prompt)
         if example.donor is not None:
+            donor_marks = self._marks_of(example.donor)
             donor_ids = example.donor + continuation
             donor_regime, path = model.config.rotary.regime(len(donor_ids)), [-1]
             for position, token in enumerate(donor_ids):
-                node = _Node(path[-1], token, position, donor_regime)
+                node = _Node(path[-1], token, position, donor_regime, mark=donor_marks[position])
                 path.append(self._donor_nodes.setdefault(node, len(self._donor_nodes)))
             # Prompts are aligned at their ends. A shorter donor repeats its first token of text.
             shift = len(donor_ids) - len(ids)
@@ -113,8 +121,12 @@ class Tree:
             sources = [path[1 + max(position + shift, lowest)] for position in range(len(ids))]
             if not shift:
                 # Before the two prompts part, an edit would copy in what is there already.
-                pairs = enumerate(zip(ids, donor_ids, strict=True))
-                parted = (at for at, (a, b) in pairs if a != b or at in example.noise)
+                parted = (
+                    at
+                    for at in range(len(ids))
+                    if (ids[at], marks[at]) != (donor_ids[at], donor_marks[at])
+                    or at in example.noise
+                )
                 n_alike = next(parted, len(ids))
         path = [-1]
         for position, token in enumerate(ids):
@@ -122,9 +134,12 @@ class Tree:
             seed = example.noise.get(position)
             noise = None if seed is None else (seed, example.noise_scale)
             source = sources[position] if edited else 0
-            node = _Node(path[-1], token, position, regime, edited, source, noise)
+            node = _Node(path[-1], token, position, regime, edited, source, marks[position], noise)
             path.append(self._nodes.setdefault(node, len(self._nodes)))
         return path[1:]
+
+    def _marks_of(self, prompt: list[int]) -> Sequence[int] | Mapping[int, int]:
+        return self.standing.marks_of(prompt) if self.standing else defaultdict(int)
 
     def close(self, model: Decoder) -> "Tree":
         nodes = list(self._nodes)
@@ -143,12 +158,14 @@ class Tree:
         return self
 
 
-def pack(model: Decoder, examples: Sequence[Example]) -> Iterator[Tree]:
-    tree = Tree()
+def pack(
+    model: Decoder, examples: Sequence[Example], standing: StandingEdits | None
+) -> Iterator[Tree]:
+    tree = Tree(standing)
     for row in sorted(range(len(examples)), key=lambda row: examples[row].prompt):
         tree.add(model, row, examples[row])
         if len(tree) >= _NODES_PER_TREE:
             yield tree.close(model)
-            tree = Tree()
+            tree = Tree(standing)
     if tree.rows:
         yield tree.close(model)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -19,10 +19,12 @@ from layerscope.data.public import PUBLIC_TASKS
 from layerscope.data.sources import is_on_hub
 from layerscope.data.spacing import occurrences
 from layerscope.data.tables import Row, Table, is_path, read_rows, source_name
+from layerscope.lens.causal.sweep.metrics import Metric
 from layerscope.lens.causal.sweep.tree import Branch, Example
 from layerscope.lens.positions import NAMED_POSITIONS, Positions, check_positions, select_positions
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_pairing, check_range, excerpt
+from layerscope.options.shared import TaskOptions
 
 from .answers import split_answers
 from .generators import GENERATORS
@@ -37,16 +39,6 @@ _PROMPTS_KEPT, _FRUITLESS_DRAWS = 1000, 1000
 _Item = TypeVar("_Item")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Columns:
-    """A table's own names for a task's columns."""
-
-    prompt: str = "prompt"
-    answer: str = "answer"
-    foil: str | None = None  # None: `foil`, if the table has it
-    corrupted: str | None = None
-
-
 @dataclass(frozen=True)
 class Task:
     name: str
@@ -55,6 +47,12 @@ class Task:
     metric: str  # what the engine computes
     metric_name: str  # what people call it
     spare: list[Example] = field(default_factory=list)  # fresh rows of a built-in task
+
+    def scored_by(self, asked: Metric | None) -> tuple[Metric, str]:
+        """What the engine computes for the metric that was asked for, and its name."""
+        if callable(asked):
+            return asked, getattr(asked, "__name__", "function")
+        return ("kl", "KL") if asked == "kl" else (self.metric, self.metric_name)
 
     def content(self) -> list[object]:
         """What identifies the task's data."""
@@ -80,33 +78,27 @@ def span_column(positions: Positions) -> str | None:
 
 
 def read_task(
-    model: Decoder,
-    task: Table,
-    columns: Columns,
-    positions: Positions = "all",
-    rows: int | None = None,
-    *,
-    exact_answers: bool = False,
-    bos: bool | None = None,
-    seed: int = 0,
+    model: Decoder, task: Table, options: TaskOptions | None = None, positions: Positions = "all"
 ) -> Task:
+    options = options or TaskOptions()
+    rows, bos = options.rows, options.bos
     name, span = source_name(task), span_column(positions)
     is_built_in = isinstance(task, str) and task in GENERATORS
-    check_pairing("A column's name", columns != Columns(), "a task from a file", not is_built_in)
+    check_pairing("A column's name", options.names_columns(), "a task from a file", not is_built_in)
     if is_built_in:
         n_rows = DEFAULT_ROWS if rows is None else rows
         check_range("The number of rows", n_rows, 1, MAX_ROWS)
-        read = _generate(model, name, n_rows + DEFAULT_ROWS, seed)
+        read = _generate(model, name, n_rows + DEFAULT_ROWS, options.seed)
         n_rows = min(n_rows, len(read)) if rows is None and read else n_rows
         if len(read) < n_rows:
             raise InputError(f"The task {name} has only {len(read)} rows for this model.")
     elif isinstance(task, str) and task in PUBLIC_TASKS:
         table = PUBLIC_TASKS[task]()
         table.attrs["name"] = name
-        read = _read_table(table, columns, span, rows or PUBLIC_ROWS, exact_answers)
+        read = _read_table(table, options, span, rows or PUBLIC_ROWS)
         n_rows = len(read)
     elif not is_path(task) or is_on_hub(task) or Path(task).expanduser().exists():
-        read = _read_table(task, columns, span, rows, exact_answers)
+        read = _read_table(task, options, span, rows)
         n_rows = len(read)
     else:
         raise InputError(
@@ -121,11 +113,11 @@ def read_task(
             ending[0],
         )
     if "answer" in read[0].cells:
-        names = {"answer": columns.answer, "foil": columns.foil or "foil"}
-        if is_built_in and not exact_answers:
+        names = {"answer": options.answer, "foil": options.foil or "foil"}
+        if is_built_in and not options.exact_answers:
             answers = as_prose(read)
         else:
-            answers = read_answers(model, read, names, exact_answers, bos)
+            answers = read_answers(model, read, names, options.exact_answers, bos)
         examples = [_encode(model, *pair, bos) for pair in zip(read, answers, strict=True)]
     else:
         examples = [_encode_years(model, row, bos) for row in read]
@@ -144,27 +136,24 @@ def read_task(
     return Task(name, examples[:n_rows], places, metric, metric_name, examples[n_rows:])
 
 
-def one_row(written: Columns) -> pd.DataFrame:
+def written_task(model: Decoder, options: TaskOptions, positions: Positions) -> Task:
     """A task of the texts that stand where the names of its columns would."""
-    table = pd.DataFrame([asdict(written)])
+    table = pd.DataFrame([options.columns()])
     table.attrs["name"] = "The task"
-    return table
+    plain = TaskOptions(exact_answers=options.exact_answers, rows=options.rows, bos=options.bos)
+    return replace(read_task(model, table, plain, positions), name="")
 
 
 def corpus_task(
-    model: Decoder,
-    reader: CorpusReader,
-    positions: Positions,
-    rows: int | None,
-    *,
-    context: int,
-    bos: bool | None = None,
+    model: Decoder, reader: CorpusReader, context: int, options: TaskOptions, positions: Positions
 ) -> Task:
     """Each window is a row, and its score is the loss summed over its tokens."""
-    windows = (each.ids for each in reader.windows(model, context, bos) if len(each.ids) > 1)
+    windows = (
+        each.ids for each in reader.windows(model, context, options.bos) if len(each.ids) > 1
+    )
     examples = [
         Example(ids[:-1], [Branch(ids[-1:], -1.0)], n_read=len(ids) - 1)
-        for ids in _at_most(windows, rows, "The corpus")
+        for ids in _at_most(windows, options.rows, "The corpus")
     ]
     places = [f"window {number}" for number in range(1, len(examples) + 1)]
     name = ", ".join(reader.names)
@@ -210,14 +199,14 @@ def _generate(model: Decoder, name: str, n_rows: int, seed: int) -> list[Row]:
 
 
 def _read_table(
-    table: Table, columns: Columns, span: str | None, rows: int | None, is_exact: bool
+    table: Table, options: TaskOptions, span: str | None, rows: int | None
 ) -> list[Row]:
-    named = {role: name for role, name in asdict(columns).items() if name}
+    named = {role: name for role, name in options.columns().items() if name}
     named |= {span: span} if span and span not in named else {}
     optional = [role for role in ("foil", "corrupted") if role not in named]
     names = named | {role: role for role in optional}
     try:
-        as_written = list(names.values()) if is_exact else []
+        as_written = list(names.values()) if options.exact_answers else []
         every = read_rows(table, list(named.values()), optional, as_written=as_written)
         found = _at_most(every, rows, source_name(table))
     except MissingColumn as error:

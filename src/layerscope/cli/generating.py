@@ -4,100 +4,85 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Annotated, Any
-
-import typer
-from typer import Argument, Option
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
 
 import layerscope as ls
 from layerscope.models.errors import InputError, check_pairing, excerpt
+from layerscope.options.declaring import Flag
+from layerscope.options.inspecting import GenerateOptions
+from layerscope.options.shared import ProbeLayer, ProbeName
 from layerscope.results.display import visible
 
-from . import options as o
-from .grouping import with_groups
+from .commands import command
+from .flags import Loading, Results
 
 log = logging.getLogger(__name__)
-app = typer.Typer()
+
+_edit = partial(Flag, panel="Edits (each may be repeated)")
+_Specs = list[str] | None
 
 
-def _edits_option(name: str, metavar: str, help: str) -> Any:
-    return Option(name, metavar=metavar, help=help, rich_help_panel="Edits (each may be repeated)")
-
-
-@app.command()
-@with_groups
-def generate(
-    *,
-    prompts: Annotated[list[str], Argument(help="One or more.")],
-    max_new_tokens: int = 40,
-    temperature: Annotated[
-        float | None, Option(help="0 is greedy.", show_default="0, or 1 with --top-k or --top-p")
-    ] = None,
-    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
-    zero: Annotated[list[str] | None, _edits_option("--zero", "L9H9", "Ablate.")] = None,
-    fixed: Annotated[list[str] | None, _edits_option("--set", "L10N2601=30", "Replace.")] = None,
-    scale: Annotated[list[str] | None, _edits_option("--scale", "L9H9=2", "Multiply.")] = None,
+@dataclass
+class _EditFlags:
+    zero: Annotated[_Specs, _edit("Ablate.", metavar="L9H9")] = None
+    fixed: Annotated[_Specs, _edit("Replace.", name="set", metavar="L10N2601=30")] = None
+    scale: Annotated[_Specs, _edit("Multiply.", metavar="L9H9=2")] = None
     add: Annotated[
-        list[str] | None,
-        _edits_option("--add", "L6RESID=4*FILE.npy", "Add a number or a saved direction."),
-    ] = None,
-    steer: Annotated[
-        list[str] | None, _edits_option("--steer", "LABEL=4", "Add a saved probe's direction.")
-    ] = None,
-    probe: o.Probe = None,
-    layer: o.ProbeLayer = None,
+        _Specs, _edit("Add a number or a saved direction.", metavar="L6RESID=4*FILE.npy")
+    ] = None
+    steer: Annotated[_Specs, _edit("Add a saved probe's direction.", metavar="LABEL=4")] = None
+    probe: ProbeName = None
+    layer: ProbeLayer = None
     positions: Annotated[
         str | None,
-        Option(
-            help="Where edits act: all, text, last, or numbers.",
-            show_default="all; text for --steer",
-        ),
-    ] = None,
-    seed: o.Seed = 0,
-    loading: o.Loading,
-    bos: o.Bos = None,
-    results: o.Results,
+        Flag("Where edits act: all, text, last, or numbers.", shown="all; text for --steer"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        check_pairing("`--probe` or `--layer`", self.probe or self.layer, "`--steer`", self.steer)
+        has_edits = self.zero or self.fixed or self.scale or self.add or self.steer
+        check_pairing("`--positions`", self.positions not in (None, "all"), "an edit", has_edits)
+        self._steering = list(map(_parse_steering, self.steer or ()))
+
+    def edits(self) -> "list[ls.Edit]":
+        positions = self.positions or "all"
+        edits = [ls.zero(target, positions=positions) for target in self.zero or ()]
+        for flag, specs in (("set", self.fixed), ("scale", self.scale), ("add", self.add)):
+            edits += [_parse_edit(flag, spec, positions) for spec in specs or ()]
+        return edits
+
+    def steering(self, model: "ls.Decoder", workspace: Path) -> "list[ls.Edit]":
+        if not self.steer:
+            return []
+        opened = ls.open_probe(model, self.probe, layer=self.layer, workspace=workspace)
+        log.info("Steering with %s at %s", opened.result.name, opened.place)
+        return [opened.steer(*each, self.positions or "text") for each in self._steering]
+
+
+@command
+def generate(
+    options: GenerateOptions, flags: _EditFlags, loading: Loading, results: Results
 ) -> None:
     """Continue prompts. With edits, the unedited text is shown too."""
-    output = results.output()
-    check_pairing("`--probe` or `--layer`", probe or layer, "`--steer`", steer)
-    has_edits = zero or fixed or scale or add or steer
-    check_pairing("`--positions`", positions not in (None, "all"), "an edit", has_edits)
-    edits = [ls.zero(target, positions=positions or "all") for target in zero or ()]
-    for flag, specs in (("set", fixed), ("scale", scale), ("add", add)):
-        edits += [_parse_edit(flag, spec, positions or "all") for spec in specs or ()]
-    steering = list(map(_parse_steering, steer or ()))
-    loaded = loading.load()
-    if steering:
-        opened = ls.open_probe(loaded, probe, layer=layer, workspace=results.workspace)
-        log.info("Steering with %s at %s", opened.result.name, opened.place)
-        edits += [
-            opened.steer(label, strength, positions or "text") for label, strength in steering
-        ]
-    streams, waiting = len(prompts) == 1 and not results.json, prompts[:1]
+    output, edits = results.output(), flags.edits()
+    model = loading.load()
+    edits += flags.steering(model, results.workspace)
+    unwritten = list(options.prompts)
+    streams = len(unwritten) == 1 and not results.json
 
-    def show(_: int, piece: str) -> None:
-        _write("".join(waiting) + piece)
-        waiting.clear()
+    def stream(_: int, piece: str) -> None:
+        _write("".join(unwritten) + piece)
+        unwritten.clear()
 
-    table = ls.generate(
-        loaded,
-        prompts,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        edits=edits,
-        on_text=show if streams else None,
-        bos=bos,
+    table = output.run(
+        ls.generate, model, options, edits=edits, on_text=stream if streams else None
     )
     for number, row in enumerate([] if results.json else table.to_dict("records")):
-        _write("".join(waiting) if streams else "\n" * (number > 0) + row["prompt"] + row["text"])
+        _write("".join(unwritten) if streams else "\n" * (number > 0) + row["prompt"] + row["text"])
         _write(f"\n\nUnedited:\n{row['prompt']}{row['unedited']}\n" if edits else "\n")
-    output.store(table, loaded)
 
 
 def _write(text: str) -> None:

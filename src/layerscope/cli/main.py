@@ -6,29 +6,14 @@ import signal
 import sys
 from contextvars import copy_context
 
-import typer
 from safetensors import SafetensorError
 
 from layerscope.models.errors import InputError
 from layerscope.results.display import visible
 
-from . import browsing, generating, interventions, probing, reading, studies
-
-app = typer.Typer(
-    help="Record, probe, ablate and browse the inside of a Transformer.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for commands in (
-    browsing.app,
-    probing.app,
-    reading.app,
-    interventions.app,
-    studies.app,
-    generating.app,
-):
-    app.add_typer(commands)
+# Importing a module adds its commands.
+from . import browsing, generating, interventions, probing, reading, studies  # noqa: F401
+from .commands import app
 
 
 class _Notes(logging.Handler):
@@ -56,10 +41,6 @@ def main() -> None:
     try:
         copy_context().run(app, prog_name="layerscope")  # what a command declares ends with it
     except (InputError, OSError, SafetensorError, MemoryError) as error:
-        if (table := getattr(error, "table", None)) is not None:
-            from .output import print_table
-
-            print_table(table)
         log.error("%s", str(error) or "Out of memory.")
         sys.exit(2)
     except RuntimeError as error:  # torch has no narrower one for the CPU

@@ -5,7 +5,7 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,10 +16,12 @@ from rich.table import Table
 from rich.text import Text
 
 from layerscope.lens.causal.confirming import NOT_CONFIRMED, by_standing
+from layerscope.models.errors import InputError
+from layerscope.options.declaring import Options
 from layerscope.results.display import quoted, visible
 from layerscope.results.export import as_json, check_destination, write_table
 from layerscope.results.protecting import declare_output
-from layerscope.results.workspace import Model, Workspace
+from layerscope.results.workspace import Model, NotSaved, Workspace, finish
 
 log = logging.getLogger(__name__)
 
@@ -50,43 +52,76 @@ class Output:
         if not self.only_reads:
             Workspace(self.workspace).check_writable()
 
-    def deliver(
-        self, table: pd.DataFrame, model: Model | None = None, rank_by: Strength = None
-    ) -> None:
+    def run(
+        self,
+        experiment: Callable[..., pd.DataFrame],
+        model: Model | str | None,
+        options: Options | None = None,
+        **others: object,
+    ) -> pd.DataFrame:
+        """The experiment's table, saved and exported. A full disk does not cost it."""
+        keywords = vars(options or Options()) | others
         try:
-            self.store(table, model)
-        finally:  # a full disk must not cost the result
-            self.show(table, rank_by)
+            table = experiment(**keywords) if model is None else experiment(model, **keywords)
+            if self.only_reads and Workspace(self.workspace).is_writable():
+                loaded = None if isinstance(model, str) else model
+                finish(table, table.attrs, loaded, self.workspace)
+        except NotSaved as error:
+            self.show(error.table)
+            self._export(error.table)
+            raise
+        self._export(table)
+        return table
 
-    def store(self, table: pd.DataFrame, model: Model | None = None) -> None:
-        store = Workspace(self.workspace)
-        try:
-            if store.is_writable() or not self.only_reads:
-                store.save(table, model)
-        finally:
-            self.export(table)
-
-    def export(self, table: pd.DataFrame) -> None:
+    def _export(self, table: pd.DataFrame) -> None:
+        if _is_left_to_another_process(table):
+            return
+        if self.json:
+            print(as_json(table))
         try:
             if self.out:
                 write_table(table, self.out)
-        finally:
-            if self.json:
-                print(as_json(table))
+        except (OSError, InputError):
+            self.show(table)
+            raise
+
+    def heading(self, text: str) -> None:
+        if not self.json:
+            print(f"\n{text}")
+
+    def gap(self) -> None:
+        if not self.json:
+            print()
+
+    def show_findings(self, findings: Iterable[Mapping[Any, Any]]) -> None:
+        """Each has a `verdict`, a `claim`, and its `evidence` or the `parts` that it rests on."""
+        width = shutil.get_terminal_size().columns - 1
+        for each in [] if self.json else findings:
+            print(f"\n{each['verdict'].upper()}: {visible(each['claim'])}")
+            parts = each.get("parts", ())
+            items = [f"- {part['claim']} [{part['verdict']}] {part['evidence']}" for part in parts]
+            for text in items or [each["evidence"]]:
+                hanging = "    " if items else "  "
+                print(textwrap.fill("  " + visible(text), width, subsequent_indent=hanging))
 
     def show(self, table: pd.DataFrame, rank_by: Strength = None) -> None:
         """Print for people. Of a long table, they see the first rows by `rank_by`."""
-        if self.json:
+        if self.json or _is_left_to_another_process(table):
             return
         n_shown = max(_ROWS_SHOWN, table.attrs.get("options", {}).get("top") or 0)
         if "confirmed" in table:
             _print_by_standing(table, n_shown)
         elif rank_by is None or len(table) <= n_shown:
-            print_table(table)
+            _print_table(table)
         else:
-            print_table(table.loc[rank_by.nlargest(n_shown).index])
+            _print_table(table.loc[rank_by.nlargest(n_shown).index])
         if rank_by is not None and len(table) > n_shown:
             log.info("The strongest %d of %d rows. --out and --json give all.", n_shown, len(table))
+
+
+def _is_left_to_another_process(table: pd.DataFrame) -> bool:
+    """Under torchrun, only the first process has the result."""
+    return table.columns.empty
 
 
 def _print_by_standing(table: pd.DataFrame, n_shown: int) -> None:
@@ -101,10 +136,10 @@ def _print_by_standing(table: pd.DataFrame, n_shown: int) -> None:
     ):
         if len(rows):
             print(f"\n{title}")
-            print_table(rows.drop(columns=["confirmed", *_HEADINGS], errors="ignore"))
+            _print_table(rows.drop(columns=["confirmed", *_HEADINGS], errors="ignore"))
 
 
-def print_table(table: pd.DataFrame) -> None:
+def _print_table(table: pd.DataFrame) -> None:
     table = table.dropna(axis="columns", how="all") if len(table) else table
     shared = _print_heading(table)
     lists = [
@@ -139,23 +174,6 @@ def _print_heading(table: pd.DataFrame) -> list[str]:
 def _console() -> Console:
     # Off a terminal nothing limits the width, and a cut line would lose text.
     return Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
-
-
-def print_findings(findings: Iterable[Mapping[Any, Any]]) -> None:
-    """Each has a `verdict`, a `claim`, and its `evidence` or the `parts` that it rests on."""
-    width = shutil.get_terminal_size().columns - 1
-    for each in findings:
-        print(f"\n{each['verdict'].upper()}: {visible(each['claim'])}")
-        parts = [f"- {p['claim']} [{p['verdict']}] {p['evidence']}" for p in each.get("parts", ())]
-        for text in parts or [each["evidence"]]:
-            print(
-                textwrap.fill(
-                    visible(text),
-                    width,
-                    initial_indent="  ",
-                    subsequent_indent="    " if parts else "  ",
-                )
-            )
 
 
 def print_histogram(histogram: pd.DataFrame) -> None:

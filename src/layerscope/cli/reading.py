@@ -1,145 +1,77 @@
 """Commands that read a model without changing it."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
-
 import layerscope as ls
+from layerscope.options.declaring import Flag
+from layerscope.options.inspecting import (
+    AttentionOptions,
+    AttributeOptions,
+    HeadsOptions,
+    LensOptions,
+    TokensOptions,
+)
 
-from . import options as o
-from .grouping import with_groups
-
-app = typer.Typer()
+from .commands import command
+from .flags import Loading, Results, SwitchedOff
 
 
-@app.command()
-@with_groups
-def lens(
-    *,
-    prompt: str,
-    position: Annotated[int, Option(help="The token to predict from.")] = -1,
-    top_k: Annotated[int, Option(help="Tokens shown for each layer.")] = 1,
-    all_positions: Annotated[bool, Option("--all-positions", help="Read every token.")] = False,
-    layers: o.Layers = None,
-    zero: o.Zero = None,
-    loading: o.Loading,
-    bos: o.Bos = None,
-    results: o.Results,
-) -> None:
+@dataclass
+class _LensFlags(SwitchedOff):
+    all_positions: Annotated[bool, Flag("Read every token.")] = False
+
+
+@command
+def lens(options: LensOptions, flags: _LensFlags, loading: Loading, results: Results) -> None:
     """Show the prediction after each layer."""
     output = results.output()
-    loaded = loading.load()
-    table = ls.logit_lens(
-        loaded,
-        prompt,
-        position=None if all_positions else position,
-        top_k=top_k,
-        layers=layers,
-        edits=[ls.zero(name) for name in zero or ()],
-        bos=bos,
-    )
-    output.deliver(table, loaded)
+    position = None if flags.all_positions else options.position
+    model = loading.load()
+    output.show(output.run(ls.logit_lens, model, options, position=position, edits=flags.edits()))
 
 
-@app.command()
-@with_groups
+@command
 def attention(
-    *,
-    prompt: str,
-    head: Annotated[str | None, Option(help="Such as L9H9.", show_default="all")] = None,
-    position: Annotated[
-        int | None, Option(help="The token that looks.", show_default="last; all for one head")
-    ] = None,
-    zero: o.Zero = None,
-    loading: o.Loading,
-    bos: o.Bos = None,
-    results: o.Results,
+    options: AttentionOptions, off: SwitchedOff, loading: Loading, results: Results
 ) -> None:
     """Show where heads look."""
     output = results.output()
-    loaded = loading.load()
-    edits = [ls.zero(name) for name in zero or ()]
-    table = ls.attention(loaded, prompt, head=head, position=position, edits=edits, bos=bos)
-    output.deliver(table, loaded, rank_by=table["weight"] * (table["key"] > 0))
+    table = output.run(ls.attention, loading.load(), options, edits=off.edits())
+    output.show(table, rank_by=table["weight"] * (table["key"] > 0))
 
 
-@app.command()
-@with_groups
-def info(
-    *,
-    loading: o.Loading,
-    results: o.Results,
-) -> None:
+@command
+def info(loading: Loading, results: Results) -> None:
     """Show the architecture, the sites and the parameter ledger. Downloads no weights."""
-    from .output import print_table
-
     output = results.output()
-    table = ls.info(loading.load_without_weights())
-    for section, rows in [] if results.json else table.groupby("section", sort=False):
+    table = output.run(ls.info, loading.load_without_weights(), workspace=results.workspace)
+    for section, rows in table.groupby("section", sort=False):
         headings = {"name": section, "parameters": "count"}
-        print_table(rows.drop(columns="section").rename(columns=headings))
-        print()
-    output.store(table)
+        output.show(rows.drop(columns="section").rename(columns=headings))
+        output.gap()
 
 
-@app.command()
-@with_groups
-def tokens(
-    *,
-    text: str,
-    loading: o.Loading,
-    bos: o.Bos = None,
-    results: o.Results,
-) -> None:
+@command
+def tokens(options: TokensOptions, loading: Loading, results: Results) -> None:
     """Show a text's tokens and their ids. Downloads no weights."""
     output = results.output()
-    output.deliver(ls.tokens(loading.load_without_weights(), text, bos=bos))
+    output.show(output.run(ls.tokens, loading.load_without_weights(), options))
 
 
-@app.command()
-@with_groups
-def attribute(
-    *,
-    by: Annotated[str, Argument(help="layers, heads or neurons.")],
-    task: o.Task,
-    reading: o.TaskReading,
-    seed: o.Seed = 0,
-    loading: o.Loading,
-    bos: o.Bos = None,
-    results: o.Results,
-) -> None:
+@command
+def attribute(options: AttributeOptions, loading: Loading, results: Results) -> None:
     """Split the answer's logit into each component's direct share."""
     output = results.output()
-    loaded = loading.load()
-    table = ls.attribute(
-        loaded,
-        by,
-        task,
-        **vars(reading),
-        bos=bos,
-        seed=seed,
-    )
-    output.deliver(table, loaded, rank_by=table["effect"].abs())
+    table = output.run(ls.attribute, loading.load(), options)
+    output.show(table, rank_by=table["effect"].abs())
 
 
-@app.command()
-@with_groups
-def heads(
-    *,
-    length: Annotated[
-        int | None, Option(help="Random tokens before the repeat.", show_default="100")
-    ] = None,
-    samples: Annotated[int, Option(help="Random sequences.")] = 2,
-    seed: o.Seed = 0,
-    loading: o.Loading,
-    bos: o.Bos = None,
-    results: o.Results,
-) -> None:
+@command
+def heads(options: HeadsOptions, loading: Loading, results: Results) -> None:
     """Score every head as a previous-token, duplicate-token, induction or sink head."""
     output = results.output()
-    loaded = loading.load()
-    table = ls.heads(loaded, length=length, samples=samples, bos=bos, seed=seed)
+    table = output.run(ls.heads, loading.load(), options)
     # The leaders of each kind, and not only the many sinks.
     places = table.drop(columns="component").rank(ascending=False).min(axis="columns")
-    output.deliver(table, loaded, rank_by=-places)
+    output.show(table, rank_by=-places)

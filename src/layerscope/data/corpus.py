@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 Corpus = Table  # or a list of tables, of text files and folders, or of texts
 MAX_TOKENS = 500_000_000
+_DEFAULT_CONTEXT = 128
 MARGIN = 4  # a character has at most this many tokens
 _MOST_PATHS_TYPED = 20  # in a longer list, a text such as "data" may name a folder by chance
 _CHARACTERS_PER_TOKENISATION = 200_000
@@ -156,3 +157,7 @@ def _portions(texts: Iterable[str]) -> Iterator[list[str]]:
             yield portion
             portion, length = [], 0
     yield portion
+
+
+def window_length(model: Decoder, asked: int | None = None) -> int:
+    return min(_DEFAULT_CONTEXT, model.config.context) if asked is None else asked

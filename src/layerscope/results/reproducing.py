@@ -6,45 +6,18 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from layerscope.defaults import A_MASK, DEFAULT_CONFIRMED, DEFAULT_CONTEXT, DEFAULT_TOP_K
+from layerscope.defaults import A_MASK
 from layerscope.models.config import DEFAULT_MODEL
 from layerscope.models.origin import Origin
+from layerscope.options.declaring import FlaggedField, Options, flagged_fields
 
 from .display import visible
 
 # A manifest's field for what a Python caller gave, and no command can.
 FROM_PYTHON = "from_python"
 
-# The option that each command takes without a flag. `data` is the manifest's own field.
-_ARGUMENTS = {
-    **dict.fromkeys(("index", "neuron", "probe", "roles", "claim", "claims", "train"), "data"),
-    **dict.fromkeys(("lens", "trace", "attention"), "prompt"),
-    **dict.fromkeys(("tokens", "apply"), "text"),
-    **dict.fromkeys(("ablate", "patch"), "components"),
-    "search": "query",
-    "attribute": "by",
-    "generate": "prompts",
-}
-_DEFAULTS: dict[str, object] = {
-    "seed": 0,
-    "dtype": "float32",
-    "model": DEFAULT_MODEL,
-    "context": DEFAULT_CONTEXT,
-    "documents": "auto",
-    "text": "text",
-    "prompt": "prompt",
-    "answer": "answer",
-    "positions": "all",
-    "mode": "zero",
-    "direction": "restore",
-    "examples": "top",
-    "kind": "logistic",
-    "site": "resid_post",
-    "k": 16,
-    "control": True,
-    "confirm": DEFAULT_CONFIRMED,
-}
-_NEGATED = ("bos", "control")  # False has a flag of its own
+# Kinds of result whose command has another name.
+_COMMANDS = {"sub-updates": "memory", "claim": "claims"}
 _JOINED = ("layers", "positions", "tasks", "only")
 _OWN_METRICS = (
     *("KL", "loss", "log-probability"),
@@ -58,41 +31,48 @@ def command_for(manifest: Mapping[Any, Any], workspace: object = None) -> str:
     """Or a comment, where a command could only run some other experiment."""
     if obstacle := _obstacle(manifest):
         return f"# No command makes this: {visible(obstacle)} came from Python."
-    kind, options, origin = manifest["kind"], dict(manifest["options"]), Origin.of(manifest)
-    options |= {"data": manifest["data"], "seed": manifest["seed"]}
-    options |= {"model": origin.source, "revision": origin.revision, "workspace": workspace}
+    kind, values = manifest["kind"], _values(manifest)
+    command = _COMMANDS.get(kind, kind)
+    declared = flagged_fields(Options.of_kind.get(kind) or Options.of_kind.get(command, Options))
+    arguments = []
+    for name in (name for name, field in declared.items() if field.flag.is_argument):
+        # An argument that names the data is kept in the manifest's own field.
+        given = values.pop(name, [] if kind == "memory" else manifest["data"])
+        arguments += given if isinstance(given, list) else [given]
+    flags = [word for name in values for word in _flag(name, values[name], declared.get(name))]
+    if kind == "train":  # its model is its product
+        flags += _flag("workspace", workspace)
+    else:
+        flags += _model_words(Origin.of(manifest), workspace)
+    is_like_a_flag = any(argument.startswith("-") for argument in arguments)
+    words = [*flags, "--", *arguments] if is_like_a_flag else [*arguments, *flags]
+    return " ".join(map(_quoted, ["layerscope", command, *words]))
+
+
+def _values(manifest: Mapping[Any, Any]) -> dict[str, Any]:
+    """The options as they would be typed, where a manifest keeps them otherwise."""
+    kind, origin = manifest["kind"], Origin.of(manifest)
+    values = dict(manifest["options"]) | {"seed": manifest["seed"]}
     if origin.random_seed is not None:
-        options |= {"untrained": True, "seed": origin.random_seed}
-    if kind not in ("neuron", "search"):
-        options["dtype"] = manifest["dtype"]
+        values |= {"untrained": True, "seed": origin.random_seed}
+    if kind not in ("neuron", "search") and manifest["dtype"] != "float32":
+        values["dtype"] = manifest["dtype"]
     if kind == "train":
-        options |= {"model": None, "to": origin.source}
-        options["set"] = [f"{k}={json.dumps(v)}" for k, v in options.pop("config").items()]
-    if kind in ("index", "train"):
-        options["data"] = options.pop("corpus", manifest["data"])
-    if kind == "index":
-        is_whole = len(options["layers"]) == manifest["config"]["n_layers"]
-        options |= {"layers": None} if is_whole else {}
-        options |= {"top_k": None} if options["top_k"] == DEFAULT_TOP_K else {}
+        values["to"] = origin.source
+        values["data"] = values.pop("corpus", manifest["data"])
+        values["set"] = [
+            f"{name}={json.dumps(each)}" for name, each in values.pop("config").items()
+        ]
+    if kind == "index" and len(values["layers"]) == manifest["config"]["n_layers"]:
+        del values["layers"]
     if kind in ("ablate", "patch", "attribute"):
-        metric = options.pop("metric", None)
-        options["metric"] = "kl" if metric == "KL" else None
-        is_corpus = options.get("corpus") or metric == "loss"
-        if not (is_corpus or options.get("reference")):
-            options |= {"documents": None, "context": None}
-        options["corpus" if is_corpus else "task"] = (
-            options.get("corpus") or manifest["data"] or None
-        )
-    arguments = options.pop(_ARGUMENTS.get(kind, ""), [])
-    options.pop("data", None)
-    words = ["layerscope", {"sub-updates": "memory", "claim": "claims"}.get(kind, kind)]
-    flags = [word for name, value in options.items() for word in _flag(name, value)]
-    if kind == "trace" and options["answer"] == _DEFAULTS["answer"]:  # a text, and no column
-        flags += ["--answer", "answer"]
-    arguments = arguments if isinstance(arguments, list) else [arguments]
-    if any(argument.startswith("-") for argument in arguments):
-        return " ".join(map(_quoted, [*words, *flags, "--", *arguments]))
-    return " ".join(map(_quoted, [*words, *arguments, *flags]))
+        metric = values.pop("metric", None)
+        values["metric"] = "kl" if metric == "KL" else None
+        is_corpus = values.get("corpus") or metric == "loss"
+        if not (is_corpus or values.get("reference")):
+            values |= {"documents": None, "context": None}
+        values["corpus" if is_corpus else "task"] = values.get("corpus") or manifest["data"] or None
+    return values
 
 
 def _obstacle(manifest: Mapping[Any, Any]) -> str:
@@ -109,7 +89,6 @@ def _obstacle(manifest: Mapping[Any, Any]) -> str:
         "the data": any(map(_is_in_memory, names)),
         "the metric": options.get("metric", "KL") not in _OWN_METRICS,
         "the positions": str(options.get("positions")).startswith((A_MASK, "slice(", "[[")),
-        "the choice of a BOS": kind == "sub-updates" and options.get("bos") is not None,
         " ".join(options.get("edits") or ()): bool(options.get("edits")),
     }
     return next((name for name, holds in obstacles.items() if holds), "")
@@ -120,16 +99,22 @@ def _is_in_memory(name: object) -> bool:
 
 
 def model_flags(origin: Origin, workspace: object) -> str:
-    options = {"model": origin.source, "revision": origin.revision, "workspace": workspace}
-    return " ".join(_quoted(word) for each in options.items() for word in _flag(*each))
+    return " ".join(map(_quoted, _model_words(origin, workspace)))
 
 
-def _flag(name: str, value: object) -> list[str]:
+def _model_words(origin: Origin, workspace: object) -> list[str]:
+    source = None if origin.source == DEFAULT_MODEL else origin.source
+    values = {"model": source, "revision": origin.revision, "workspace": workspace}
+    return [word for name, value in values.items() for word in _flag(name, value)]
+
+
+def _flag(name: str, value: object, declared: FlaggedField | None = None) -> list[str]:
     flag = "--" + name.replace("_", "-")
-    if value is None or (name in _DEFAULTS and value == _DEFAULTS[name]):
+    if value is None or (declared and value == declared.default):
         return []
     if isinstance(value, bool):
-        return [flag] if value else [f"--no-{name}"] if name in _NEGATED else []
+        is_negatable = declared and declared.flag.is_negatable
+        return [flag] if value else [f"--no-{name}"] if is_negatable else []
     values = value if isinstance(value, list) else [value]
     values = [",".join(map(str, values))] if name in _JOINED else values
     return [word for each in values for word in (flag, str(each))]

@@ -5,17 +5,15 @@ import json
 import logging
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from layerscope.data.corpus import Corpus, CorpusReader
+from layerscope.data.corpus import CorpusReader
 from layerscope.lens.entry import public
 from layerscope.models.checkpoints.loading import load, pick_device
 from layerscope.models.checkpoints.saving import checkpoint_writers
@@ -23,9 +21,11 @@ from layerscope.models.config import Config
 from layerscope.models.decoder import INITIAL_STD, Decoder
 from layerscope.models.errors import InputError, NotFinite, check_choice, check_pairing
 from layerscope.models.training import Schedule, Trainer, evaluate
+from layerscope.options.declaring import with_only_options
+from layerscope.options.studies import TrainOptions
 from layerscope.results.progress import progress
 from layerscope.results.replacing import replacing, write_whole
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.results.workspace import describe, finish
 
 from .training_data import SYNTHETIC, TrainingData, corpus_training_data
 
@@ -38,71 +38,67 @@ _TOKENS_PER_STEP, _REPORTS, _SECONDS_BETWEEN_CHECKPOINTS = 1024, 10, 60
 
 
 @public
-def train(
-    data: Corpus,
-    to: Location = "trained-model",
-    *,
-    config: Config | Mapping[str, Any] | None = None,
-    steps: int = 1000,
-    batch_size: int | None = None,
-    learning_rate: float = 3e-3,
-    size: int | None = None,
-    documents: str = "auto",
-    text: str = "text",
-    max_tokens: int | None = None,
-    seed: int = 0,
-    device: str | None = None,
-    dtype: str = "float32",
-    workspace: Location | None = None,
-) -> pd.DataFrame:
+@with_only_options(TrainOptions)
+def train(options: TrainOptions) -> pd.DataFrame:
     """Train on a corpus, or on the synthetic task `facts` or `order`, and return the losses.
 
     `config` holds fields of `ls.Config`, over a small default. Its `vocab_size` bounds the
     tokenizer that is trained on a corpus. The same call resumes from the last checkpoint in the
     folder `to`.
     """
-    check_choice("dtype for training", dtype, ("float32", "bfloat16"))
-    settings = asdict(config) if isinstance(config, Config) else dict(config or {})
-    architecture, folder = Config.from_json(SMALL | settings), Path(to).expanduser()
+    check_choice("dtype for training", options.dtype, ("float32", "bfloat16"))
+    settings = (
+        asdict(options.config) if isinstance(options.config, Config) else dict(options.config or {})
+    )
+    architecture, folder = Config.from_json(SMALL | settings), Path(options.to).expanduser()
     if architecture.width % architecture.n_heads and not settings.get("head_width"):
         raise InputError(
             f"A width of {architecture.width} does not divide among {architecture.n_heads} heads."
         )
-    schedule = Schedule(steps, 1 if batch_size is None else batch_size, learning_rate, seed=seed)
+    schedule = Schedule(
+        options.steps,
+        1 if options.batch_size is None else options.batch_size,
+        options.learning_rate,
+        seed=options.seed,
+    )
     if folder.exists() and not (folder / _STATE_FILE).exists() and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} already holds other files. Choose a new folder with `--to`.")
-    name = data[0] if isinstance(data, list) and len(data) == 1 else data
+    name = (
+        options.data[0]
+        if isinstance(options.data, list) and len(options.data) == 1
+        else options.data
+    )
     if isinstance(name, str) and name in SYNTHETIC:
         names = [name]
-        training_data = SYNTHETIC[name](seed=seed, **{} if size is None else {"size": size})
+        training_data = SYNTHETIC[name](
+            seed=options.seed, **{} if options.size is None else {"size": options.size}
+        )
     else:
-        check_pairing("`size`", size, "a synthetic task", False)
-        reader = CorpusReader(data, documents, text, max_tokens)
+        check_pairing("`size`", options.size, "a synthetic task", False)
+        reader = CorpusReader(options.data, options.documents, options.text, options.max_tokens)
         training_data = corpus_training_data(reader, architecture.vocab_size, architecture.context)
         names = reader.names
     length = training_data.train.ids.shape[1] - 1
-    schedule = replace(schedule, batch_size=batch_size or max(1, _TOKENS_PER_STEP // length))
-    model = new_model(architecture, training_data, seed).to(pick_device(device))
-    trainer = Trainer(model, schedule, is_mixed=dtype == "bfloat16")
+    schedule = replace(
+        schedule, batch_size=options.batch_size or max(1, _TOKENS_PER_STEP // length)
+    )
+    model = new_model(architecture, training_data, options.seed).to(pick_device(options.device))
+    trainer = Trainer(model, schedule, is_mixed=options.dtype == "bfloat16")
     digest = hashlib.sha256(training_data.train.ids.contiguous().numpy().data).hexdigest()
-    job = json.dumps({"data": digest, **asdict(model.config), **asdict(schedule), "dtype": dtype})
+    job = json.dumps(
+        {"data": digest, **asdict(model.config), **asdict(schedule), "dtype": options.dtype}
+    )
     history = _run(trainer, training_data, folder, job)
 
     table = pd.DataFrame(history, columns=["step", "train_loss", "validation_loss", "accuracy"])
-    options = {"config": settings, "steps": steps, "batch_size": batch_size, "size": size}
-    options |= {"learning_rate": learning_rate, "seed": seed, "max_tokens": max_tokens}
     trained = load(folder, device="cpu")
-    manifest = describe(
-        "train",
-        trained,
-        ", ".join(names),
-        digest,
-        options | {"corpus": names, "documents": documents, "text": text},
-    )
+    recorded = options.recorded(config=settings, corpus=names)
+    del recorded["device"], recorded["dtype"]  # the manifest has its own field for the dtype
+    manifest = describe("train", trained, ", ".join(names), digest, recorded)
     if history and history[-1][2] > 2 * math.log(model.config.vocab_size):
         log.warning("The model is far worse than guessing. Train again with a lower learning rate.")
     log.info("The model is in %s. Study it with --model %s", folder, folder)
-    return finish(table, manifest | {"dtype": dtype}, trained, workspace)
+    return finish(table, manifest | {"dtype": options.dtype}, trained, options.workspace)
 
 
 def new_model(config: Config, training_data: TrainingData, seed: int) -> Decoder:
