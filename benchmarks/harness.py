@@ -85,6 +85,8 @@ def timed_products(
     model: ls.Decoder, work: Callable[[], object], repeats: int = 1
 ) -> tuple[Cost, object, str]:
     """Also says how near the work is to the limit, counting only the blocks' weight matrices."""
+    if model.config.experts:  # a hook on each expert would undo their grouping
+        return *timed(work, repeats), ""
     operations = 0
 
     def count(module: Linear, _: object, outputs: torch.Tensor) -> None:

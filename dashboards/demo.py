@@ -52,7 +52,7 @@ def demo(model: Decoder, options: DemoOptions) -> None:
             options.workspace,
             port=options.port,
             model=model.name,
-            device=str(model.device),
+            device=",".join(map(str, model.devices)),
             dtype=dtype,
         )
 

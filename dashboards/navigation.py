@@ -25,7 +25,7 @@ def show(workspace: str, first_model: str, device: str, dtype: str) -> None:
     model = st.sidebar.selectbox("Model", models, key="model", bind="query-params")
     view = None
     with section():
-        view = View.of(Path(workspace), model, results, device or None, dtype)
+        view = View.of(Path(workspace), model, results, device or None, dtype or None)
     if view is None:
         return
     pages = {

@@ -42,7 +42,7 @@ def dashboard(
     port: int | None = None,
     model: str | None = None,
     device: str | None = None,
-    dtype: str = "float32",
+    dtype: str | None = None,
 ) -> None:
     """Serve a workspace until interrupted. The results of `model` open first.
 
@@ -55,7 +55,7 @@ def dashboard(
     # script has a folder to itself because Streamlit puts that folder there.
     script = Path(__file__).with_name("app") / "layerscope_app.py"
     command = [sys.executable, "-P", "-m", "streamlit", "run", str(script), *_SETTINGS]
-    command += [f"--server.port={port}", "--", str(folder), model or "", device or "", dtype]
+    command += [f"--server.port={port}", "--", str(folder), model or "", device or "", dtype or ""]
     with subprocess.Popen(command, stdout=sys.__stderr__) as server:
         try:
             while server.poll() is None and not _is_listening(port):

@@ -29,11 +29,16 @@ class View:
     identity: Identity
     results: list[Result]  # newest first: those of these weights, and all others under their name
     device: str | None = None
-    dtype: str = "float32"
+    dtype: str | None = None
 
     @classmethod
     def of(
-        cls, workspace: Path, name: str, results: list[Result], device: str | None, dtype: str
+        cls,
+        workspace: Path,
+        name: str,
+        results: list[Result],
+        device: str | None,
+        dtype: str | None,
     ) -> "View":
         origin = Origin.named(name)
         stamp = files_stamp(held_folder(origin))
@@ -87,7 +92,7 @@ def without_input_folder(text: str) -> str:
 
 
 @st.cache_resource(max_entries=3, show_spinner="Loading the model")
-def _loaded(origin: Origin, device: str | None, dtype: str) -> tuple["Decoder", Identity]:
+def _loaded(origin: Origin, device: str | None, dtype: str | None) -> tuple["Decoder", Identity]:
     from layerscope.models.checkpoints.loading import load
 
     model = load(origin.source, revision=origin.revision, device=device, dtype=dtype)

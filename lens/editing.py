@@ -87,6 +87,10 @@ class Editor:
     def sites(self) -> set[Site]:
         return {each.site for each in self.bound}
 
+    @property
+    def is_tokenwise(self) -> bool:
+        return all(each.is_tokenwise for each in self.bound)
+
     def hook(
         self, positions: Indices, rows: Indices | None = None, is_past_prompts: bool = False
     ) -> Hook:

@@ -78,7 +78,7 @@ def _continue(
     running = {
         row: codecs.getincrementaldecoder("utf-8")("backslashreplace") for row in range(len(rows))
     }
-    steps = generate_ids(model, prompts, n_tokens, sampling, editor.hook, editor.sites)
+    steps = generate_ids(model, prompts, n_tokens, sampling, editor)
     for tokens in steps:
         for row, decoder in list(running.items()):
             data = b""

@@ -16,7 +16,7 @@ from layerscope.models.errors import InputError
 from layerscope.models.sites import Site, feature_axes
 from layerscope.results.progress import progress
 
-from .batching import batches, watch
+from .batching import batches, tally
 from .templates import Fit, best_fit, find_templates
 
 MAX_MEANS_GB = 16
@@ -64,25 +64,25 @@ def site_means(
     counts = {site: torch.zeros_like(totals[site][..., :1]) for site in sites}
 
     def add(site: Site, tensor: Activations) -> None:
-        text = tensor[:, 1:][batch.mask[:, 1:]].float()
+        text = tensor[real].float()
         counted = torch.ones_like(text[..., :1])
         if list(feature_axes(model.config, site)) == ["expert", "neuron"]:
             counted = text.any(dim=-1, keepdim=True).float()
-        for sums, values in ((totals[site], text), (counts[site], counted)):
-            sums[POOLED] += values.sum(dim=0)
-            sums.index_add_(0, targets[targets != POOLED], values[targets != POOLED])
+        parts = [(each.sum(dim=0), each[in_templates]) for each in (text, counted)]
+        for sums, (pooled, by_position) in zip((totals[site], counts[site]), parts, strict=True):
+            sums[POOLED] += pooled
+            sums.index_add_(0, targets, by_position)
 
     with progress("Averaging the reference", sum(map(len, reference))) as advance:
         for batch in batches(model, reference):
-            targets = batch.ids.new_tensor(
-                [
-                    first_rows[row] + position if row in first_rows else POOLED
-                    for row in batch.rows
-                    for position in range(1, len(reference[row]))
-                ]
-            )
-            watch(model, batch, sites, add)
-            advance(int(batch.mask.sum()))
+            with batch.halved_if_short():
+                numbers, positions = batch.mask[:, 1:].nonzero(as_tuple=True)
+                real = (numbers, positions + 1)
+                firsts = numbers.new_tensor([first_rows.get(row, POOLED) for row in batch.rows])
+                (in_templates,) = (firsts[numbers] != POOLED).nonzero(as_tuple=True)
+                targets = (firsts[numbers] + positions + 1)[in_templates]
+                tally(model, batch, sites, add)
+                advance(sum(batch.lengths))
     for site, table in totals.items():
         table /= counts[site].clamp(min=1)
         table.copy_(torch.where(counts[site] > 0, table, table[POOLED]))

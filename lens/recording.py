@@ -1,6 +1,5 @@
 """`run`: one batch through the model, with edits, keeping the activations that were asked for."""
 
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -19,7 +18,7 @@ from layerscope.models.call import Activations
 from layerscope.models.config import Config
 from layerscope.models.decoder import Decoder, Residual
 from layerscope.models.errors import InputError, check_range
-from layerscope.models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
+from layerscope.models.sites import AXES, Site, SiteSpec, find_sites, n_features
 from layerscope.models.watching import write_marks
 from layerscope.options.inspecting import OnePromptOptions
 from layerscope.results.workspace import describe, finish
@@ -187,8 +186,7 @@ def run(
     sequences = encode_prompts(model, prompts, bos)
     longest = max(map(len, sequences))
     per_token = sum(
-        math.prod(feature_axes(model.config, site).values())
-        * (longest if "key" in AXES[site.name] else 1)
+        n_features(model.config, site) * (longest if "key" in AXES[site.name] else 1)
         for site in sites
     )
     working = 3 * model.config.ffn_width

@@ -1,15 +1,23 @@
 """Causal self-attention, with grouped queries, windows, QK-norm and soft caps as options."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import torch
 import torch.nn.functional as F
-from einops import einsum, rearrange
+from einops import einsum, rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .call import Call, Heads, KeysAndValues
+from . import devices
+from .call import Call, Heads, Mask, visible_keys
 from .config import Config
 from .layers import Linear, multiply, norm_if, soft_cap, widened
 from .positions import rotate
+
+# cuDNN's is left out. It plans each new shape for 40 ms, and hardly two batches have one shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attention(nn.Module):
@@ -57,12 +65,11 @@ class Attention(nn.Module):
         k, v = call.visit("k", layer, k), call.visit("v", layer, v)
         q, k, v = (heads.to(inputs.dtype) for heads in (q, self.centred(k), v))
 
-        blocks = call.cache.extend(layer, k, v) if call.cache else [(k, v)]
-        wants_pattern = call.watches("scores", layer) or call.watches("pattern", layer)
-        if wants_pattern or config.score_cap or len(blocks) > 1:
-            z = self._attend_in_steps(q, blocks, call)
+        attend = partial(self._attend, call)
+        if call.context:
+            z = call.context.attend(layer, q, k, v, attend)
         else:
-            z = self._attend_fused(q, *blocks[0], call)
+            z = attend(q, k, v, call.mask(self.window))
         z = call.visit("z", layer, z)
 
         if not call.watches("head_out", layer):
@@ -85,48 +92,60 @@ class Attention(nn.Module):
     def centred(self, k: Heads) -> Heads:
         return k - self._key_bias() if self.centres_keys else k
 
-    def _attend_fused(self, q: Heads, k: Heads, v: Heads, call: Call) -> Heads:
-        causal = call.is_plainly_causal(self.window) and q.shape[1] == k.shape[1]
-        return F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=None if causal else call.mask(self.window)[:, :, -q.shape[1] :],
-            is_causal=causal,
-            scale=self.scale,
-            enable_gqa=self.config.n_kv_heads != self.config.n_heads,
-        ).transpose(1, 2)
+    def _attend(self, call: Call, q: Heads, k: Heads, v: Heads, mask: Mask | None) -> Heads:
+        wants_pattern = call.watches("scores", self.layer) or call.watches("pattern", self.layer)
+        is_fused = not (wants_pattern or self.config.score_cap)
+        if mask is None:
+            if is_fused and q.shape[1] == k.shape[1]:
+                return _fused_attention(q, k, v, None, self.scale)
+            positions = torch.arange(k.shape[1], device=k.device)[None]
+            mask = visible_keys(positions, positions, None)
+        mask = mask[:, -q.shape[1] :].to(q.device)
+        if is_fused:
+            return _fused_attention(q, k, v, mask, self.scale)
+        pattern = self.pattern(q, k, mask, call).to(q.dtype)
+        by_kv_head = pattern.unflatten(1, (self.config.n_kv_heads, -1))
+        return einsum(by_kv_head, v, "b kv g q key, b key kv d -> b q kv g d").flatten(2, 3)
 
     def pattern(
-        self, q: Heads, keys: list[Heads], call: Call
+        self, q: Heads, k: Heads, mask: Mask, call: Call | None = None
     ) -> Float[Tensor, "batch head query key"]:
-        """Where the call's last positions attend, among consecutive blocks of centred keys."""
+        """Where the queries attend, among centred keys."""
         grouped = (widened(q) * self.scale).unflatten(2, (self.config.n_kv_heads, -1))
 
-        def scores_of(k: Heads) -> Float[Tensor, "batch head query _key"]:
-            pairs = einsum(grouped, widened(k), "b q kv g d, b key kv d -> b kv g q key")
+        def scores_of(keys: Heads) -> Float[Tensor, "batch head query _key"]:
+            pairs = einsum(grouped, widened(keys), "b q kv g d, b key kv d -> b kv g q key")
             return pairs.flatten(1, 2)
 
-        scores = torch.cat([*map(scores_of, keys)], dim=-1) if keys[1:] else scores_of(keys[0])
-        scores = soft_cap(scores, self.config.score_cap)
-        if call.watches("scores", self.layer):
+        scores = soft_cap(scores_of(k), self.config.score_cap)
+        if call and call.watches("scores", self.layer):
             if self.centres_keys:
                 scores = scores + scores_of(self._key_bias())
             scores = call.visit("scores", self.layer, scores).clone()
         # Real scores can fall below any finite stand-in for minus infinity.
-        hidden = ~call.mask(self.window)[:, :, -q.shape[1] :]
+        hidden = ~mask[:, None]
         pattern = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1)
-        if call.watches("pattern", self.layer):
+        if call and call.watches("pattern", self.layer):
             # An edited pattern must not open a view of later tokens or of padding.
             pattern = call.visit("pattern", self.layer, pattern).masked_fill(hidden, 0)
         return pattern
 
-    def _attend_in_steps(self, q: Heads, blocks: list[KeysAndValues], call: Call) -> Heads:
-        pattern = self.pattern(q, [k for k, _ in blocks], call)
-        by_kv_head = pattern.to(q.dtype).unflatten(1, (self.config.n_kv_heads, -1))
-        shares = by_kv_head.split([k.shape[1] for k, _ in blocks], dim=-1)
-        first, *others = (
-            einsum(share, v, "b kv g q key, b key kv d -> b q kv g d")
-            for share, (_, v) in zip(shares, blocks, strict=True)
-        )
-        return sum(others, first).flatten(2, 3)
+
+def _fused_attention(q: Heads, k: Heads, v: Heads, mask: Mask | None, scale: float) -> Heads:
+    group = q.shape[2] // k.shape[2]
+    if mask is not None and group > 1 and devices.is_accelerator(q.device):
+        # The kernel that takes a mask knows no groups. Instead of copying keys and values for each
+        # head, a group's heads stand as so many more queries.
+        folded = rearrange(q, "b q (kv g) d -> b (q g) kv d", g=group)
+        z = _fused_attention(folded, k, v, repeat(mask, "b q key -> b (q g) key", g=group), scale)
+        return rearrange(z, "b (q g) kv d -> b q (kv g) d", g=group)
+    with sdpa_kernel(_KERNELS) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=None if mask is None else mask[:, None],
+            is_causal=mask is None,
+            scale=scale,
+            enable_gqa=group > 1,
+        ).transpose(1, 2)

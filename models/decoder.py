@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .attention import Attention
 from .call import Call, Hook
 from .config import Config
-from .errors import InputError, NotFinite
+from .errors import InputError
 from .ffn import FFN, MixtureOfExperts
 from .layers import Norm, multiply, norm_if, soft_cap, widened, without_autocast
 from .origin import Identity, Origin
@@ -51,24 +51,33 @@ class Block(nn.Module):
         self.mid_norm = norm_in("post")
         self.post_norm = norm_in("post")
 
+    @property
+    def device(self) -> torch.device:
+        return self.attention.out.weight.device
+
     def forward(self, residual: Residual, call: Call) -> Residual:
         layer = self.layer
         is_last = layer == self.config.n_layers - 1
         n_outputs = call.n_outputs if is_last and call.n_outputs else residual.shape[1]
         arithmetic = residual.dtype if call.in_float32 else self.attention.out.weight.dtype
 
-        pre = call.visit("resid_pre", layer, residual)
+        pre = call.visit("resid_pre", layer, residual.to(self.device))
         attn_out = self.attention(self.attn_norm(pre).to(arithmetic), call, n_outputs)
-        attn_out = call.visit("attn_out", layer, self.attn_out_norm(widened(attn_out)))
+        attn_out = self._written("attn_out", self.attn_out_norm, attn_out, call)
         pre = pre[:, -n_outputs:]
         mid = call.visit("resid_mid", layer, self.mid_norm(self._add(pre, attn_out)))
         ffn_input = self.ffn_norm(pre if self.config.block == "parallel" else mid)
         mlp_out = self.ffn(ffn_input.to(arithmetic), call)
-        mlp_out = call.visit("mlp_out", layer, self.ffn_out_norm(widened(mlp_out)))
+        mlp_out = self._written("mlp_out", self.ffn_out_norm, mlp_out, call)
         return call.visit("resid_post", layer, self.post_norm(self._add(mid, mlp_out)))
 
+    def _written(self, site: str, norm: nn.Module, output: Residual, call: Call) -> Residual:
+        if isinstance(norm, Norm) or call.watches(site, self.layer):
+            return call.visit(site, self.layer, norm(widened(output)))
+        return output  # adding it to the stream widens it at no cost
+
     def _add(self, stream: Residual, update: Residual) -> Residual:
-        return stream + update if self.config.residual else update
+        return stream + update if self.config.residual else widened(update)
 
 
 class Decoder(nn.Module):
@@ -113,7 +122,7 @@ class Decoder(nn.Module):
         is_original = self._watch.is_original(list(self.parameters()))
         return (
             self._origin
-            if is_original and not self._has_hooks()
+            if is_original and not self.has_torch_hooks()
             else replace(self._origin, state="modified")
         )
 
@@ -122,18 +131,19 @@ class Decoder(nn.Module):
         return self.origin.name
 
     def identity(self) -> Identity:
-        """What binds a stored result to this model. It reads every weight as it is now."""
+        """What binds a stored result to this model. It goes by the weights as they are now."""
         weights = list(self.parameters())
-        self._watch.look_again(weights)
+        if any(weight.is_cpu for weight in weights):  # only these can be written to unseen
+            self._watch.look_again(weights)
         return Identity(
             self.origin,
             self._watch.fingerprint(weights),
             self.config.digest(),
             lambda dtype: self._watch.fingerprint(weights, getattr(torch, dtype)),
-            self._has_hooks(),
+            self.has_torch_hooks(),
         )
 
-    def _has_hooks(self) -> bool:
+    def has_torch_hooks(self) -> bool:
         """torch's own hooks can change what the model computes, whatever its weights."""
         return any(each._forward_hooks or each._forward_pre_hooks for each in self.modules())
 
@@ -146,7 +156,12 @@ class Decoder(nn.Module):
         """The same architecture and tokenizer with random weights, as a control."""
         control = Decoder(self.config, self._tokenizer, seed=int(seed))
         control.set_origin(replace(self._origin, random_seed=int(seed), files_stamp=""))
-        return control.to(self.device, self.dtype).eval()
+        control.to(self.dtype)
+        for block, own in zip(control.blocks, self.blocks, strict=True):
+            block.to(own.device)
+        for module in (control.final_norm, control):
+            module._apply(lambda weight: weight.to(self.device), recurse=False)
+        return control.eval()
 
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Decoder":
@@ -154,11 +169,22 @@ class Decoder(nn.Module):
         is_alike = self.embedding.is_meta or fn(self.embedding.new_empty(0)).dtype == self.dtype
         with nullcontext() if is_alike else self._watch.converting(self):
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            self.group_experts()
         return self
+
+    def group_experts(self) -> None:
+        for block in self.blocks:
+            if isinstance(block.ffn, MixtureOfExperts):
+                block.ffn.group()
 
     @property
     def device(self) -> torch.device:
+        """That of the embeddings, where inputs, hooks and logits are."""
         return self.embedding.device
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys([self.device, *(block.device for block in self.blocks)]))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -200,7 +226,7 @@ class Decoder(nn.Module):
     ) -> Call:
         """A call for sequences padded on the right, where causal order already hides padding."""
         positions = torch.arange(max(lengths), device=self.device)[None]
-        regimes = positions.new_tensor([[self.config.rotary.regime(n)] for n in lengths])
+        regimes = torch.tensor([[self.config.rotary.regime(n)] for n in lengths])
         return Call(positions, regimes, hook, sites)
 
     def embed(self, ids: Int[Tensor, "batch position"], call: Call) -> Residual:
@@ -215,18 +241,12 @@ class Decoder(nn.Module):
     def run_layers(
         self, residual: Residual, call: Call, start: int = 0, stop: int | None = None
     ) -> Residual:
-        totals = {}
         for layer in range(start, self.config.n_layers if stop is None else stop):
             residual = self.blocks[layer](residual, call)
-            totals[layer] = residual.detach().sum(dtype=torch.float32)
-        # Checked after the loop, so that a GPU is not made to wait at every layer.
-        for layer, total in totals.items():
-            if not total.isfinite():
-                raise NotFinite(
-                    f"Layer {layer} produced an infinite or NaN value in {self.dtype}. The cause "
-                    "is an edit, a damaged weight, or an overflow that float32 would avoid."
-                )
-        return residual
+            call.totals.append((layer, residual.detach().sum(dtype=torch.float32).to(self.device)))
+        if not call.defers_check:
+            call.check_finite(self.dtype)
+        return residual.to(self.device)
 
     def unembed(
         self, residual: Float[Tensor, "*batch width"], tokens: Int[Tensor, "vocab"] | None = None

@@ -1,7 +1,7 @@
 """Feed-forward layers, dense or a mixture of experts. A neuron is one input of `down`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from jaxtyping import Float, Int
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .call import Activations, Call
 from .config import Config, Experts
+from .experts import dispatch, stack_weights, stacked_weights
 from .layers import Linear, widened
 from .products import ACTIVATIONS
 
@@ -43,12 +44,19 @@ class FFN(nn.Module):
         def visit(name: str, tensor: Activations) -> Activations:
             return call.visit(name, self.layer, tensor)
 
-        if self.config.gated or call.watches("neuron_pre", self.layer):
+        if call.watches("neuron_pre", self.layer):
             neurons = _neurons(self.config, call.each_token(self.up, inputs), visit)
         else:
-            activated = partial(self.up, activation=self.config.activation)
-            neurons = visit("neurons", call.each_token(activated, inputs))
+            neurons = visit("neurons", call.each_token(self._activated, inputs))
         return call.each_token(self.down, neurons)
+
+    def _activated(self, inputs: Float[Tensor, "*token width"]) -> Float[Tensor, "*token neuron"]:
+        """Two products leave two plain arrays, which multiply faster than the halves of one."""
+        if not self.config.gated:
+            return cast(Tensor, self.up(inputs, self.config.activation))
+        n_neurons = len(self.up.weight) // 2
+        gates = self.up(inputs, self.config.activation, slice(n_neurons))
+        return cast(Tensor, gates * self.up(inputs, rows=slice(n_neurons, None)))
 
 
 class MixtureOfExperts(nn.Module):
@@ -68,6 +76,16 @@ class MixtureOfExperts(nn.Module):
     @property
     def values(self) -> Float[Tensor, "expert neuron width"]:
         return torch.stack([expert.values for expert in self.members])
+
+    def _maps(self) -> tuple[list[Linear], list[Linear]]:
+        return [each.up for each in self.members], [each.down for each in self.members]
+
+    def group(self) -> None:
+        for maps in self._maps():
+            stack_weights(maps)
+
+    def is_grouped(self) -> bool:
+        return all(stacked_weights(maps) is not None for maps in self._maps())
 
     def route(
         self, logits: Float[Tensor, "*token expert"]
@@ -95,22 +113,6 @@ class MixtureOfExperts(nn.Module):
             everyone = everyone.scatter(2, chosen[..., None].expand_as(routed), routed)
             return call.visit(name, self.layer, everyone).take_along_dim(chosen[..., None], dim=2)
 
-        projected = _dispatch([expert.up for expert in self.members], inputs[:, :, None], chosen)
-        neurons = _neurons(self.config, projected, visit)
-        outputs = _dispatch([expert.down for expert in self.members], neurons, chosen)
-        return (outputs * weights[..., None]).sum(dim=2)
-
-
-def _dispatch(
-    maps: Sequence[Linear],
-    inputs: Float[Tensor, "batch position #chosen n_in"],
-    chosen: Int[Tensor, "#batch position chosen"],
-) -> Float[Tensor, "batch position chosen n_out"]:
-    """Apply to each input the linear map of the expert that was chosen for it."""
-    chosen = chosen.expand(len(inputs), -1, -1)
-    inputs = inputs.expand(*chosen.shape, -1)
-    outputs = inputs.new_empty(*chosen.shape, len(maps[0].weight))
-    for expert in chosen.unique().tolist():
-        slots = (chosen == expert).nonzero(as_tuple=True)
-        outputs[slots] = maps[expert](inputs[slots]).to(outputs.dtype)  # autocast may differ
-    return outputs
+        ups, downs = self._maps()
+        neurons = _neurons(self.config, dispatch(ups, inputs[:, :, None], chosen), visit)
+        return (dispatch(downs, neurons, chosen) * weights[..., None]).sum(dim=2)

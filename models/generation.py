@@ -1,25 +1,15 @@
 """Generating token by token, with a key-value cache."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from .call import Call, Heads, Hook, KeysAndValues
+from .continuing import Continuation, Hooks
 from .decoder import Decoder
 from .errors import InputError, check_range
-from .sites import Site
-
-
-@runtime_checkable
-class HookMaker(Protocol):
-    def __call__(
-        self, positions: Int[Tensor, "#batch position"], *, is_past_prompts: bool = False
-    ) -> Hook: ...
 
 
 @dataclass(frozen=True)
@@ -57,70 +47,34 @@ class Sampling:
         return (logits - (-uniform.to(logits.device).log()).log()).argmax(dim=-1)
 
 
-class KeyValueCache:
-    """Allocated once, with each head's positions side by side."""
-
-    def __init__(self, model: Decoder, n_rows: int, capacity: int) -> None:
-        config = model.config
-        shape = (config.n_layers, 2, n_rows, config.n_kv_heads, capacity, config.head_width)
-        self._layers = [
-            layer.transpose(2, 3).unbind()
-            for layer in torch.empty(shape, dtype=model.dtype, device=model.device)
-        ]
-        self.length = 0
-
-    def extend(self, layer: int, keys: Heads, values: Heads) -> list[KeysAndValues]:
-        all_keys, all_values = self._layers[layer]
-        end = self.length + keys.shape[1]
-        all_keys[:, self.length : end], all_values[:, self.length : end] = keys, values
-        return [(all_keys[:, :end], all_values[:, :end])]
-
-
 def generate_ids(
     model: Decoder,
     prompts: Sequence[Sequence[int]],
     n_tokens: int,
     sampling: Sampling,
-    hook_at: HookMaker | None = None,
-    sites: Collection[Site] = (),
+    hooks: Hooks | None = None,
 ) -> Iterator[list[int]]:
     """Yield the next token of every row, `n_tokens` times."""
-    rows, device, config = [list(prompt) for prompt in prompts], model.device, model.config
+    rows, config = [list(prompt) for prompt in prompts], model.config
     longest = max(map(len, rows))
     if longest + n_tokens - 1 > config.context:
         raise InputError(
             f"After a prompt of {longest} tokens, the model's context has room to generate "
             f"{config.context - longest + 1}, not {n_tokens}."
         )
-    cache = KeyValueCache(model, len(rows), longest + n_tokens - 1)
     seeds = torch.Generator().manual_seed(sampling.seed % 2**32)
     generators = [
         torch.Generator().manual_seed(int(torch.randint(2**31, (), generator=seeds))) for _ in rows
     ]
-    cached_regimes = None
-
-    for _ in range(n_tokens):
-        lengths = [len(row) for row in rows]
-        regimes = [config.rotary.regime(length) for length in lengths]
-        ends = torch.tensor(lengths, device=device)[:, None]
+    continuation, cached_regimes = None, None
+    for n_left in range(n_tokens, 0, -1):
+        regimes = [config.rotary.regime(len(row)) for row in rows]
         # Some rotary scalings turn every key anew as a sequence grows, and void the cache.
-        if regimes != cached_regimes:
-            ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-            call, last = model.plain_call(lengths, None, sites), ends - 1
-            call.hook = hook_at(call.positions) if hook_at else None
-            key_positions = call.positions.where(call.positions < ends, config.context)
-            cached_regimes, cache.length = regimes, 0
+        if continuation is None or regimes != cached_regimes:
+            continuation, cached_regimes = Continuation(model, rows, n_left - 1, hooks), regimes
+            logits = continuation.read_prompts()
         else:
-            ids, last = torch.tensor([row[-1:] for row in rows]), 0 * ends
-            key_positions = torch.cat([key_positions, ends - 1], dim=1)
-            # Padding has a position past every real one, so causal order hides it.
-            call = Call(ends - 1, call.regimes, None, sites, key_positions=key_positions)
-            call.hook = hook_at(call.positions, is_past_prompts=True) if hook_at else None
-        call.cache = cache
-        with torch.no_grad():
-            residual = model.run_layers(model.embed(ids, call), call)
-            logits = model.unembed(residual.take_along_dim(last[..., None], dim=1)[:, 0])
-        cache.length += ids.shape[1]
+            logits = continuation.step([row[-1] for row in rows])
         chosen: list[int] = sampling.choose(logits, generators).tolist()
         for row, token in zip(rows, chosen, strict=True):
             row.append(token)

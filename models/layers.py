@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from . import devices
 from .config import Config
-from .products import linear
+from .products import ACTIVATIONS, linear
 from .watching import Weight
 
 _WEIGHTS_WIDENED_AT_ONCE = 2**22
@@ -37,13 +38,33 @@ def multiply(
     """`linear`, for weights that may be narrower than the inputs."""
     if weight.itemsize >= inputs.itemsize:
         return linear(inputs, weight, bias, activation)
+    if _splits_inputs(inputs, weight):
+        product = _split_product(inputs, weight)
+        return ACTIVATIONS[activation][0](product if bias is None else product + bias)
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
-    step = max(1, _WEIGHTS_WIDENED_AT_ONCE // weight.shape[1])
+    step = max(1, devices.at_once(weight.device, _WEIGHTS_WIDENED_AT_ONCE) // weight.shape[1])
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
         some_bias = None if bias is None else bias[rows].to(inputs.dtype)
         outputs[..., rows] = linear(inputs, weight[rows].to(inputs.dtype), some_bias, activation)
     return outputs
+
+
+def _splits_inputs(inputs: Float[Tensor, "..."], weight: Float[Tensor, "..."]) -> bool:
+    has_types = (inputs.dtype, weight.dtype) == (torch.float32, torch.bfloat16)
+    return has_types and inputs.is_cuda and not torch.is_grad_enabled()
+
+
+def _split_product(
+    inputs: Float[Tensor, "*batch n_in"], weight: Float[Tensor, "n_out n_in"]
+) -> Float[Tensor, "*batch n_out"]:
+    """A float32 is nearly the sum of two bfloat16s, whose products a GPU adds up in float32. That
+    is within 1e-5 of the float32 product, and several times as fast."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    leading = rows.bfloat16()
+    terms = torch.cat([leading, (rows - leading).bfloat16()])
+    large, small = torch.mm(terms, weight.T, out_dtype=torch.float32).tensor_split(2)
+    return (large + small).view(*inputs.shape[:-1], len(weight))
 
 
 def soft_cap(values: Float[Tensor, "*shape"], cap: float | None) -> Float[Tensor, "*shape"]:
@@ -57,9 +78,16 @@ class Linear(nn.Module):
         self.bias = Weight(torch.empty(n_out)) if bias else None
 
     def forward(
-        self, inputs: Float[Tensor, "*batch n_in"], activation: str = "identity"
+        self,
+        inputs: Float[Tensor, "*batch n_in"],
+        activation: str = "identity",
+        rows: slice | None = None,
     ) -> Float[Tensor, "*batch n_out"]:
-        return multiply(inputs, self.weight, self.bias, activation)
+        """`rows` computes only some of the outputs."""
+        if rows is None:
+            return multiply(inputs, self.weight, self.bias, activation)
+        bias = None if self.bias is None else self.bias[rows]
+        return multiply(inputs, self.weight[rows], bias, activation)
 
 
 class Norm(nn.Module):

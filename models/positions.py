@@ -1,6 +1,7 @@
 """Sinusoidal and rotary position encodings. Angles are always float32."""
 
 import math
+from functools import lru_cache
 
 import torch
 from jaxtyping import Float, Int
@@ -13,33 +14,46 @@ def sinusoids(
     positions: Int[Tensor, "batch position"], width: int
 ) -> Float[Tensor, "batch position width"]:
     """The 2017 encoding: sines in the even dimensions, cosines in the odd ones."""
-    angles = positions[..., None] * _geometric(10_000.0, width).to(positions.device)
+    angles = positions[..., None] * _frequencies_on(positions.device, Rotary(), width, 0)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)[..., :width]
 
 
 def rotation_table(
     rotary: Rotary,
     head_width: int,
-    positions: Int[Tensor, "batch position"],
-    regimes: Int[Tensor, "batch position"],
-) -> Float[Tensor, "2 batch position 1 pair"]:
-    """The cosine and sine that turn each pair of dimensions at each position."""
+    positions: Int[Tensor, "#batch position"],
+    regimes: Int[Tensor, "#batch #position"],
+) -> Float[Tensor, "2 #batch position 1 2 pair"]:
+    """What each dimension of a pair is multiplied by, and what its partner is, at each position."""
     distinct, which = regimes.unique(return_inverse=True)
-    rotated = int(head_width * rotary.fraction)
-    frequencies = torch.stack([_frequencies(rotary, rotated, each) for each in distinct.tolist()])
-    angles = positions[..., None] * frequencies.to(positions.device)[which]
-    return rotary.amplitude * torch.stack([angles.cos(), angles.sin()])[..., None, :]
+    rotated, device = int(head_width * rotary.fraction), positions.device
+    frequencies = _frequencies_on(device, rotary, rotated, *distinct.tolist())
+    if len(distinct) > 1:
+        frequencies = frequencies[which.to(device, non_blocking=True)]
+    angles = positions[..., None, None] * frequencies[..., None, :]
+    cos, sin = rotary.amplitude * angles.cos(), rotary.amplitude * angles.sin()
+    return torch.stack([torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)])
 
 
 def rotate(
     heads: Float[Tensor, "batch position head head_width"],
-    table: Float[Tensor, "2 #batch position 1 pair"],
+    table: Float[Tensor, "2 #batch position 1 2 pair"],
 ) -> Float[Tensor, "batch position head head_width"]:
-    cos, sin = table
-    pairs = cos.shape[-1]
-    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin, rest]
-    return torch.cat(turned, dim=-1).to(heads.dtype)
+    cos, sin = table.to(heads.device)
+    n_rotated = 2 * cos.shape[-1]
+    pairs = heads[..., :n_rotated].unflatten(-1, (2, -1))
+    turned = torch.addcmul(pairs * cos, pairs.flip(-2), sin).flatten(-2).to(heads.dtype)
+    if n_rotated == heads.shape[-1]:
+        return turned
+    return torch.cat([turned, heads[..., n_rotated:]], dim=-1)
+
+
+@lru_cache(maxsize=64)
+def _frequencies_on(
+    device: torch.device, rotary: Rotary, width: int, *regimes: int
+) -> Float[Tensor, "regime pair"]:
+    """Kept, since copying them to a GPU would make the host wait in every pass."""
+    return torch.stack([_frequencies(rotary, width, each) for each in regimes]).to(device)
 
 
 def _geometric(theta: float, width: int) -> Float[Tensor, "pair"]:

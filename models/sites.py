@@ -1,5 +1,6 @@
 """Sites: the places in the forward pass where a hook can read or replace a tensor."""
 
+import math
 from typing import NamedTuple
 
 from .config import Config
@@ -81,3 +82,7 @@ def feature_axes(config: Config, site: Site) -> dict[str, int]:
     if experts and "neuron" in axes:
         axes = ("expert", "neuron")
     return {axis: sizes[axis] for axis in axes if axis in sizes}
+
+
+def n_features(config: Config, site: Site) -> int:
+    return math.prod(feature_axes(config, site).values())

@@ -95,3 +95,10 @@ def command(tiny_folder, monkeypatch, capsys):
         return SimpleNamespace(status=stopped.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(params=["as it is", "as a GPU"])
+def either_route(request, monkeypatch):
+    """A processor also takes the routes that were written for a GPU."""
+    if request.param == "as a GPU":
+        monkeypatch.setattr("layerscope.models.devices.is_accelerator", lambda _: True)

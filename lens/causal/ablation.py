@@ -21,12 +21,13 @@ from layerscope.options.causal import AblateOptions
 from layerscope.options.declaring import with_options
 
 from .confirming import with_confirmation
-from .effects import EffectScale, component_effects, finish_sweep
+from .effects import EffectScale, component_effects
 from .joint_ablation import joint_effect, random_orders
 from .mean_ablation import with_means
 from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
-from .sweep.tree import Example
+from .sweep.forest import Example
+from .sweeping import describe_sweep, finish_sweep, start_sweep
 from .tasks.task import Task, corpus_task, read_task, show_tokens, written_task
 
 log = logging.getLogger(__name__)
@@ -57,16 +58,23 @@ def ablate(model: Decoder, options: AblateOptions) -> pd.DataFrame:
     task = _read(model, options, corpus, context)
     spare = task.spare if options.top and not callable(options.metric) else []
     examples = _prepared(task, spare, mode, options.donor, options.seed)
-    metric, metric_name = task.scored_by(options.metric)
-    sweep = Sweep(model, examples, metric, memory_gb=options.memory_gb)
-    sweep = sweep.under(options.edits, options.bos)
+    sequences = [example.prompt for example in task.examples]
+    if reference:
+        sequences = read_reference(model, reference, context, options.bos)
+    manifest = describe_sweep(
+        "ablate",
+        model,
+        task,
+        options,
+        corpus=corpus and corpus.names,
+        reference=reference and reference.names,
+        context=context if corpus or reference else None,
+    )
+    sweep = start_sweep(model, task, examples, options, manifest, sequences)
 
     orders = random_orders(model, list(chosen), options.seed) if options.together else []
     if mode == "mean":
         sites = chosen.sites() | {each.site for order in orders for each in order}
-        sequences = [example.prompt for example in task.examples]
-        if reference:
-            sequences = read_reference(model, reference, context, options.bos)
         sweep = with_means(sweep, sites, sequences, by_position=not is_corpus, is_own=not reference)
         log.info(
             "The mean is over %s: %d tokens. It goes by position in %d of %d rows, which follow "
@@ -84,19 +92,11 @@ def ablate(model: Decoder, options: AblateOptions) -> pd.DataFrame:
         table = component_effects(sweep, chosen, scale, options.top, len(spare), options.seed)
     if mode == "zero" and options.confirm and not options.together:
         table = _confirmed(table, sweep, task, options.top or options.confirm, not is_corpus)
+    _, metric_name = task.scored_by(options.metric)
     if "difference" in metric_name and table["baseline"].iloc[0] < 0:
         log.warning("The model prefers the foils, so a negative effect strengthens a wrong answer")
     table = table.assign(mode=mode, positions=positions_name(options.positions), metric=metric_name)
-    return finish_sweep(
-        "ablate",
-        table,
-        model,
-        task,
-        options,
-        corpus=corpus and corpus.names,
-        reference=reference and reference.names,
-        context=context if corpus or reference else None,
-    )
+    return finish_sweep(table, sweep, options, manifest)
 
 
 def _check(options: AblateOptions) -> None:

@@ -11,22 +11,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from layerscope.lens.edits import edit_options
-from layerscope.lens.positions import positions_name
 from layerscope.lens.selecting import Components
-from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_range
-from layerscope.options.causal import AblateOptions, PatchOptions
 from layerscope.results.intervals import ratio_interval
-from layerscope.results.reproducing import FROM_PYTHON
-from layerscope.results.workspace import describe, finish
 
 from .sweep.component_sets import ComponentSets
 from .sweep.engine import Sweep
+from .sweep.forest import Example
 from .sweep.rounding import Scores
 from .sweep.screening import strongest
-from .sweep.tree import Example
-from .tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -103,26 +96,3 @@ def component_effects(
     table = table.iloc[strength.argsort(descending=True, stable=True).numpy()]
     table.attrs["screening"] = screening
     return table.reset_index(drop=True)
-
-
-def finish_sweep(
-    kind: str,
-    table: pd.DataFrame,
-    model: Decoder,
-    task: Task,
-    options: AblateOptions | PatchOptions,
-    **settled: object,
-) -> pd.DataFrame:
-    recorded = options.recorded(
-        components=options.component_names,
-        positions=positions_name(options.positions),
-        metric=table["metric"].iloc[0],
-        rows=len(task.examples),
-        **edit_options(options.edits),
-        **settled,
-    )
-    manifest = describe(kind, model, task.name, task.content(), recorded)
-    if callable(options.metric):
-        manifest[FROM_PYTHON] = "a metric"
-    manifest["prompts"] = task.prompts(model)
-    return finish(table, manifest | table.attrs, model, options.workspace)

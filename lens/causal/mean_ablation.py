@@ -9,7 +9,7 @@ from layerscope.lens.means import site_means
 from layerscope.models.sites import Site
 
 from .sweep.engine import Sweep
-from .sweep.tree import Example
+from .sweep.forest import Example
 
 _LARGEST_SHARE_OF_ONE_ANSWER = 0.75
 

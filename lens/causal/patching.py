@@ -6,7 +6,6 @@ from dataclasses import replace
 import pandas as pd
 
 from layerscope.lens.entry import experiment
-from layerscope.lens.positions import positions_name
 from layerscope.lens.selecting import Components, find_components
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice
@@ -14,10 +13,11 @@ from layerscope.options.causal import PatchOptions
 from layerscope.options.declaring import with_options
 from layerscope.results.progress import progress
 
-from .effects import EffectScale, component_effects, finish_sweep
+from .effects import EffectScale, component_effects
 from .sweep.engine import Sweep
+from .sweep.forest import Example
 from .sweep.paths import Paths, find_receiver
-from .sweep.tree import Example
+from .sweeping import describe_sweep, finish_sweep, start_sweep
 from .tasks.task import Task, read_task, show_tokens
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,8 @@ def patch(model: Decoder, options: PatchOptions) -> pd.DataFrame:
     show_tokens(model, task)
 
     spare = task.spare if options.top and not callable(options.metric) else []
-    metric, metric_name = task.scored_by(options.metric)
-    clean = Sweep(model, task.examples + spare, metric, memory_gb=options.memory_gb)
-    clean = clean.under(options.edits, options.bos)
+    manifest = describe_sweep("patch", model, task, options)
+    clean = start_sweep(model, task, task.examples + spare, options, manifest)
     swapped = [replace(each, prompt=each.donor or [], donor=each.prompt) for each in clean.examples]
     corrupted = replace(clean, examples=swapped)
     high, low = clean.base_scores(), corrupted.base_scores()
@@ -72,11 +71,11 @@ def patch(model: Decoder, options: PatchOptions) -> pd.DataFrame:
         table = scale.table(senders.names(), scores, own).assign(to=to)
     else:
         table = component_effects(sweep, chosen, scale, options.top, len(spare), options.seed)
-    positions = positions_name(options.positions)
+    positions, metric_name = manifest["options"]["positions"], manifest["options"]["metric"]
     table = table.drop(columns="baseline").assign(
         direction=options.direction, positions=positions, metric=metric_name, **ends
     )
-    return finish_sweep("patch", table, model, task, options)
+    return finish_sweep(table, sweep, options, manifest)
 
 
 def _check_pairs(task: Task) -> None:

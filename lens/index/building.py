@@ -18,6 +18,7 @@ from layerscope.data.corpus import CorpusReader, window_length
 from layerscope.lens.components import find_layers
 from layerscope.lens.entry import experiment
 from layerscope.lens.inspection.weights import largest, value_logits
+from layerscope.lens.processes import joined_processes
 from layerscope.lens.units import Units
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_range
@@ -28,7 +29,6 @@ from layerscope.results.workspace import Result, Workspace, describe
 
 from . import layout
 from .examples import SAMPLE_BINS
-from .processes import joined_processes
 from .reading import units_of
 from .scanning import Scan
 from .statistics import LayerStatistics
@@ -64,10 +64,10 @@ def index(model: Decoder, options: IndexOptions) -> pd.DataFrame:
         )
     context = window_length(model, options.context)
     reader = CorpusReader(options.corpus, options.documents, options.text, options.max_tokens)
+    processes = joined_processes(options.distributed)
     with (
         store.draft() as draft,
         TemporaryDirectory(dir=store.folder, prefix=".draft-") as scratch,
-        joined_processes(options.distributed) as processes,
     ):
         # Tokenising comes first, so that a bad file is found before the long part begins.
         windows = (w for w in reader.windows(model, context, options.bos) if len(w.ids) > 1)
@@ -98,8 +98,7 @@ def index(model: Decoder, options: IndexOptions) -> pd.DataFrame:
         name = f".checkpoint-{key.hex()[:16]}-{processes.rank}-of-{processes.size}"
         scan = Scan(model, tokens, units, options.top_k, options.seed, store.folder / name)
         scan.read(tokens.share(processes.rank, processes.size), options.batch_size)
-        for statistics in scan.statistics.values():
-            processes.merge(statistics)
+        scan.merge(processes)
         table = pd.DataFrame()
         if processes.rank == 0:
             table = _save_layers(units, scan.statistics, draft)
@@ -111,7 +110,7 @@ def index(model: Decoder, options: IndexOptions) -> pd.DataFrame:
             _save_values(model, units, draft, alike)
             _named(table, store.publish(draft, table))
         processes.wait()
-        scan.checkpoint.unlink(missing_ok=True)
+        scan.checkpoint.remove()
     return table
 
 

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from layerscope.lens.batching import Batch
+
 from .layout import AFTER, BEFORE
+from .peaks import Activations, Peaks, worth_visiting
 
 SAMPLE_BINS = 8  # half-octaves, so the sample reaches down to a sixteenth of the extreme
 _PRIORITY_BITS = 40
-_BLOCK = 16
+Places = tuple[Int[Tensor, "_place"], ...]  # indices along two axes
 
 
 def scramble(values: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
@@ -33,48 +37,28 @@ class Windows:
     offsets: Int[Tensor, "window position"]  # in the corpus
     prefixes: Int[Tensor, "window position"]  # a hash of the tokens up to here
     draws: Int[Tensor, "window position"]  # seeded and not negative
+    padding: Places
+    in_histogram: Places
+    n_tokens: int  # past the first position
 
     @classmethod
     def of(
-        cls,
-        ids: Int[Tensor, "window position"],
-        mask: Bool[Tensor, "window position"],
-        starts: Int[Tensor, "window"],
-        seed: int,
+        cls, batch: Batch, starts: Int[np.ndarray, "window"], seed: int, histogram_step: int
     ) -> "Windows":
+        ids, mask = batch.ids, batch.mask
         positions = torch.arange(ids.shape[1], device=ids.device)
-        offsets = starts[:, None] + positions
+        offsets = torch.from_numpy(starts).to(ids.device)[:, None] + positions
         draws = scramble(offsets + ((seed % 2**31) << 32)) >> 23 & (2**_PRIORITY_BITS - 1)
-        return cls(mask, offsets, scramble(ids + (positions << 32)).cumsum(dim=1), draws)
-
-
-class Peaks:
-    """Each window's extreme for each list, past the first position and signed so that more is
-    higher. Maxima are vectorised and their places are not, so a place is sought only on request,
-    and only in the block of positions that holds it."""
-
-    def __init__(self, activations: Float[Tensor, "window position neuron"]) -> None:
-        self._activations = activations
-        n_windows, _, n_neurons = activations.shape
-        parts = activations[:, 1:].split(_BLOCK, dim=1)
-        blocks = activations.new_empty(len(parts), 2, n_windows, n_neurons)
-        for (highest, lowest), part in zip(blocks, parts, strict=True):
-            torch.amax(part, dim=1, out=highest)
-            torch.amin(part, dim=1, out=lowest).neg_()
-        self._blocks = blocks
-        self.values = blocks.amax(dim=0).transpose(0, 1).flatten(1).float()
-
-    def locate(
-        self, lists: Int[Tensor, "example"], windows: Int[Tensor, "example"]
-    ) -> Int[Tensor, "example"]:
-        _, length, n_neurons = self._activations.shape
-        sides, neurons = lists // n_neurons, lists % n_neurons
-        starts = 1 + _BLOCK * self._blocks.permute(1, 2, 3, 0)[sides, windows, neurons].argmax(1)
-        positions = (starts[:, None] + torch.arange(_BLOCK, device=lists.device)).clamp_(
-            max=length - 1
+        is_counted = mask & (draws % histogram_step == 0) & (positions > 0)
+        return cls(
+            mask,
+            offsets,
+            scramble(ids + (positions << 32)).cumsum(dim=1),
+            draws,
+            padding=(~mask).nonzero(as_tuple=True),
+            in_histogram=is_counted.nonzero(as_tuple=True),
+            n_tokens=sum(batch.lengths) - len(batch.lengths),
         )
-        found = self._activations[windows[:, None], positions, neurons[:, None]]
-        return starts + (found * (1 - 2 * sides[:, None])).argmax(dim=1)
 
 
 class _Slots:
@@ -90,19 +74,27 @@ class _Slots:
 
     def _store(
         self,
-        activations: Float[Tensor, "window position neuron"],
+        activations: Activations,
         batch: Windows,
-        slots: tuple[Int[Tensor, "example"], Int[Tensor, "example"]],
-        windows: Int[Tensor, "example"],
-        positions: Int[Tensor, "example"],
+        slots: Places,
+        tokens: Places,
+        enters: Bool[Tensor, "example"],
+        **others: Tensor,
     ) -> None:
+        """Put the tokens that enter in their slots, with their entries of `others`."""
         _, length, width = activations.shape
+        windows, positions = tokens
         around = positions[:, None] + torch.arange(-BEFORE, AFTER + 1, device=positions.device)
-        tokens = windows[:, None] * length + around.clamp(0, length - 1)
-        strips = activations.take(tokens * width + slots[0][:, None] % width)
-        self.offsets[slots] = batch.offsets[windows, positions].int()
-        self.values[slots] = strips[:, BEFORE].float()
-        self.strips[slots] = strips.bfloat16()
+        in_batch = windows[:, None] * length + around.clamp(0, length - 1)
+        strips = activations.take(in_batch * width + slots[0][:, None] % width)
+        entries = {"offsets": batch.offsets[tokens], "values": strips[:, BEFORE], "strips": strips}
+        # All is computed before any is written, in case memory runs out.
+        state, merged = self.state(), {}
+        for name, new in (entries | others).items():
+            where = enters[:, None] if new.ndim > 1 else enters
+            merged[name] = torch.where(where, new.to(state[name].dtype), state[name][slots])
+        for name, values in merged.items():
+            state[name][slots] = values
 
     def state(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -139,41 +131,38 @@ class Extremes(_Slots):
         self.prefixes = torch.zeros_like(self.offsets, dtype=torch.long)
         self.floor = self.keys[:, 0].clone()
 
-    def offer(
-        self,
-        activations: Float[Tensor, "window position neuron"],
-        extremes: Peaks,
-        batch: Windows,
-    ) -> None:
-        peaks = extremes.values
+    def offer(self, activations: Activations, peaks: Peaks, batch: Windows) -> None:
         # Exactly zero is no example: a ReLU was off, or the token went to another expert.
-        windows, lists = ((peaks > self.floor) & (peaks != 0)).nonzero(as_tuple=True)
-        touched, rows = lists.unique(return_inverse=True)
+        is_offered = (peaks.values > self.floor) & (peaks.values != 0)
+        (lists,) = worth_visiting(is_offered.any(dim=0))
+        positions, is_offered = peaks.positions(is_offered)[:, lists], is_offered[:, lists]
+        offered_keys = peaks.values[:, lists].where(is_offered, -torch.inf)
+        offered_prefixes = batch.prefixes.gather(1, positions) * is_offered
+        keys = torch.cat([self.keys[lists], offered_keys.T], dim=1)
+        prefixes = torch.cat([self.prefixes[lists], offered_prefixes.T], dim=1)
         n_slots = self.keys.shape[1]
-
-        def beside_kept(kept: Tensor, offered: Tensor, blank: float) -> Tensor:
-            joined = torch.cat([kept[touched], kept.new_full((len(touched), len(peaks)), blank)], 1)
-            joined[rows, n_slots + windows] = offered
-            return joined
-
-        found = extremes.locate(lists, windows)
-        keys = beside_kept(self.keys, peaks[windows, lists], -torch.inf)
-        prefixes = beside_kept(self.prefixes, batch.prefixes[windows, found], 0)
         best = _best_distinct(keys, prefixes, n_slots)
-        self.floor[touched] = best.values.amin(dim=1)
 
         # Newcomers take the slots of those that leave, so that no strip has to move.
-        stays = torch.zeros_like(keys, dtype=torch.bool).scatter_(1, best.indices, True)
-        (row, slot), (_, window) = (
-            m.nonzero().T for m in (~stays[:, :n_slots], stays[:, n_slots:])
+        leaves = torch.ones_like(keys, dtype=torch.bool).scatter_(1, best.indices, False)[
+            :, :n_slots
+        ]
+        newcomers_first = best.indices.sort(dim=1, descending=True).values
+        sources = newcomers_first.gather(1, (leaves.cumsum(dim=1) - 1).clamp(min=0))
+        enters = leaves & (keys.gather(1, sources) > -torch.inf)
+        row, slot = worth_visiting(enters)
+        source = sources[row, slot]
+        windows = (source - n_slots).clamp(min=0)
+        self._store(
+            activations,
+            batch,
+            (lists[row], slot),
+            (windows, positions[windows, row]),
+            enters[row, slot],
+            keys=keys[row, source],
+            prefixes=prefixes[row, source],
         )
-        is_real = keys[row, n_slots + window] > -torch.inf
-        row, slot, window = row[is_real], slot[is_real], window[is_real]
-        positions = found.new_zeros(len(touched), len(peaks)).index_put_((rows, windows), found)
-        slots = (touched[row], slot)
-        self.keys[slots] = keys[row, n_slots + window]
-        self.prefixes[slots] = prefixes[row, n_slots + window]
-        self._store(activations, batch, slots, window, positions[row, window])
+        self.floor[lists] = best.values.amin(dim=1)
 
     def merge(self, later: "Extremes") -> None:
         keys = torch.cat([self.keys, later.keys], dim=1)
@@ -205,27 +194,27 @@ class RangeSample(_Slots):
         super().__init__(n_neurons, SAMPLE_BINS, device)
         self.keys = torch.zeros_like(self.offsets, dtype=torch.long)
 
-    def offer(
-        self,
-        activations: Float[Tensor, "window position neuron"],
-        extremes: Peaks,
-        batch: Windows,
-    ) -> None:
-        peaks = extremes.values
-        everyone = torch.arange(len(peaks), device=peaks.device)
+    def offer(self, activations: Activations, peaks: Peaks, batch: Windows) -> None:
+        n_windows, device = len(activations), activations.device
+        everyone = torch.arange(n_windows, device=device)
         drawn = 1 + batch.draws[:, 0] % (batch.mask.sum(dim=1) - 1)
         random = activations[everyone, drawn].float()
-        offered = torch.cat([peaks, torch.cat([random, -random], dim=1)]).clamp_(min=0)
+        offered = torch.cat([peaks.values, torch.cat([random, -random], dim=1)]).clamp_(min=0)
         bins = half_octave(offered).long()
         priorities = torch.cat([batch.draws[:, 0], batch.draws[everyone, drawn]])
         keys, slots = bins << _PRIORITY_BITS | priorities[:, None], bins % SAMPLE_BINS
         keys.masked_fill_(bins == 0, -1)
-        self.keys.T.scatter_reduce_(0, slots, keys, "amax")
-        offers, lists = (self.keys.T.gather(0, slots) == keys).nonzero(as_tuple=True)
-        windows = offers % len(peaks)
-        positions, is_peak = drawn[windows], offers < len(peaks)
-        positions[is_peak] = extremes.locate(lists[is_peak], windows[is_peak])
-        self._store(activations, batch, (lists, slots[offers, lists]), windows, positions)
+        best = self.keys.T.scatter_reduce(0, slots, keys, "amax")
+        numbers = torch.arange(len(keys), device=device)[:, None].where(
+            best.gather(0, slots) == keys, -1
+        )
+        winners = torch.full_like(best, -1).scatter_reduce_(0, slots, numbers, "amax")
+        slot, lists = worth_visiting(winners >= 0)
+        offers = winners[slot, lists]
+        windows = offers % n_windows
+        positions = peaks.locate(windows, lists).where(offers < n_windows, drawn[windows])
+        tokens = (windows, positions)
+        self._store(activations, batch, (lists, slot), tokens, offers >= 0, keys=best[slot, lists])
 
     def merge(self, later: "RangeSample") -> None:
         own = torch.arange(SAMPLE_BINS, device=self.keys.device)

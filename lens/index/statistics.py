@@ -1,13 +1,16 @@
 """Streaming statistics of one layer's neurons."""
 
+from functools import cache
+
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from layerscope.models.errors import InputError
+from layerscope.models.devices import in_float64
 
-from .examples import Extremes, Peaks, RangeSample, Windows
+from .examples import Extremes, RangeSample, Windows
 from .layout import BINS_PER_SIDE, LOWEST_POWER
+from .peaks import peaks_of, sums_of
 
 _FIRST_BIN = 2 * (127 + LOWEST_POWER) - 1  # as `half_octave` counts; it holds all that is smaller
 
@@ -18,46 +21,42 @@ _BIN_OF_LEADING_BITS = torch.cat([BINS_PER_SIDE + _MAGNITUDES, BINS_PER_SIDE - 1
 _BIN_OF_LEADING_BITS[0] = BINS_PER_SIDE - 1
 
 
-class LayerStatistics:
-    """The histogram counts one token in `histogram_step`. All else reads every token."""
+@cache
+def _bins_on(device: torch.device) -> Int[Tensor, "1024"]:
+    return _BIN_OF_LEADING_BITS.to(device)
 
-    def __init__(
-        self, layer: int, n_neurons: int, top_k: int, histogram_step: int, device: torch.device
-    ) -> None:
-        self.layer, self.histogram_step, self.n_tokens = layer, histogram_step, torch.tensor(0)
+
+class LayerStatistics:
+    """The histogram counts a sample of the tokens. All else reads every token."""
+
+    def __init__(self, n_neurons: int, top_k: int, device: torch.device) -> None:
+        self.n_tokens = torch.tensor(0)
         self.extremes = Extremes(n_neurons, top_k, device)
         self.sample = RangeSample(n_neurons, device)
         self.peaks = torch.full((2 * n_neurons,), -torch.inf, device=device)
-        # Of activations, their squares and their being above zero. MPS has no float64.
-        self.sums = torch.zeros(3, n_neurons, dtype=torch.float64)
+        self.sums = in_float64(torch.zeros(3, n_neurons, device=device))
         self.histogram = torch.zeros(2 * BINS_PER_SIDE, n_neurons, dtype=torch.int32, device=device)
 
     def update(self, activations: Float[Tensor, "window position neuron"], batch: Windows) -> None:
-        """Overwrites the activations at padding, which no real token reads."""
-        padding = (~batch.mask).nonzero(as_tuple=True)
-        activations[padding] = activations[padding[0], 1]
-        peaks = Peaks(activations)
-        if not peaks.values.sum().isfinite():
-            raise InputError(f"Layer {self.layer} produced an infinite or NaN activation.")
-        self.peaks = torch.maximum(self.peaks, peaks.values.amax(dim=0))
+        """Overwrites the activations at padding, which no real token reads.
+
+        Memory may run out on the way. So what must not be counted twice is added last.
+        """
+        padded_windows, _ = batch.padding
+        activations[batch.padding] = activations[padded_windows, 1]
+        peaks = peaks_of(activations)
+        torch.maximum(self.peaks, peaks.values.amax(dim=0), out=self.peaks)
         self.extremes.offer(activations, peaks, batch)
         self.sample.offer(activations, peaks, batch)
 
-        activations[padding] = 0
-        text = activations[:, 1:].float()
-        scratch = torch.empty_like(text)
-        sums = [
-            text.sum(dim=1),
-            torch.square(text, out=scratch).sum(dim=1),
-            torch.gt(text, 0, out=scratch).sum(dim=1),
-        ]
-        self.sums += torch.stack(sums).sum(dim=1).cpu()
-        self.n_tokens += int(batch.mask[:, 1:].sum())
-
-        counted = text[(batch.mask & (batch.draws % self.histogram_step == 0))[:, 1:]]
+        activations[batch.padding] = activations.new_zeros(())
+        sums = in_float64(sums_of(activations))
+        counted = activations[batch.in_histogram].float()
         leading_bits = (counted.view(torch.int32) >> 22).bitwise_and_(0x3FF).flatten()
-        bins = _BIN_OF_LEADING_BITS.to(text.device).index_select(0, leading_bits).view_as(counted)
+        bins = _bins_on(counted.device).index_select(0, leading_bits).view_as(counted)
         self.histogram.scatter_add_(0, bins, self.histogram.new_ones(()).expand_as(bins))
+        self.sums += sums
+        self.n_tokens += batch.n_tokens
 
     def state(self) -> dict[str, Tensor]:
         """The tensors themselves, so that writing to them restores a saved state."""
@@ -81,7 +80,7 @@ class LayerStatistics:
         return {name: array.cpu().contiguous() for name, array in arrays.items()}
 
     def summary(self) -> dict[str, Float[Tensor, "neuron"]]:
-        mean, mean_square, firing_rate = self.sums / self.n_tokens
+        mean, mean_square, firing_rate = self.sums.cpu() / self.n_tokens
         maximum, negated_minimum = self.peaks.cpu().chunk(2)
         return {
             "maximum": maximum,

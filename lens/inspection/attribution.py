@@ -9,11 +9,11 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from layerscope.lens.batching import batches, watch
+from layerscope.lens.batching import Batch, batches, watch
 from layerscope.lens.causal.effects import EffectScale
 from layerscope.lens.causal.sweep.engine import MAX_SCORES
+from layerscope.lens.causal.sweep.forest import Branch, Example
 from layerscope.lens.causal.sweep.rounding import Scores
-from layerscope.lens.causal.sweep.tree import Branch, Example
 from layerscope.lens.causal.tasks.task import Task, read_task, show_tokens
 from layerscope.lens.components import kinds_in
 from layerscope.lens.entry import experiment
@@ -69,27 +69,13 @@ def attribute(model: Decoder, options: AttributeOptions) -> pd.DataFrame:
     sites = [site for name in wanted for site in find_sites(config, name)]
     sites.append(Site("resid_post", config.n_layers - 1))
     shares, totals = torch.zeros(n_rows, len(names)), torch.zeros(n_rows)
-    last: dict[int, dict[str, Activations]] = defaultdict(dict)
-
-    def keep(site: Site, tensor: Activations) -> None:
-        ends = batch.mask.sum(dim=1) - 1
-        last[site.layer][site.name] = tensor[range(len(tensor)), ends].float()
-
     with progress("Attributing", len(prompts)) as advance:
         for batch in batches(model, prompts):
-            watch(model, batch, sites, keep)
-            final, target = last[config.n_layers - 1]["resid_post"], directions[batch.rows]
-            direction, bias = _through(model.final_norm, final, target)
-            parts = [_dot(last[0]["embed"], direction)]
-            for block in model.blocks:
-                block_parts, block_bias = _split_block(
-                    block, last[block.layer], direction, options.by
-                )
-                parts, bias = parts + block_parts, bias + block_bias
-            logits = _dot(model.final_norm(final), target)[:, 0]
-            shares.index_add_(0, owners[batch.rows], torch.cat([*parts, bias], dim=1).cpu())
-            totals.index_add_(0, owners[batch.rows], logits.cpu())
-            advance(len(batch.rows))
+            with batch.halved_if_short():
+                parts, logits = _shares(model, batch, sites, directions[batch.rows], options.by)
+                shares.index_add_(0, owners[batch.rows], parts)
+                totals.index_add_(0, owners[batch.rows], logits)
+                advance(len(batch.rows))
     scale = EffectScale(torch.ones(n_rows), origins=torch.zeros(n_rows))
     table = scale.table(names, Scores(totals, shares.T), list(range(n_rows)))
     table = table.rename(columns={"baseline": "total"})
@@ -97,6 +83,29 @@ def attribute(model: Decoder, options: AttributeOptions) -> pd.DataFrame:
         "attribute", model, scored.name, scored.content(), options.recorded(rows=n_rows)
     )
     return finish(table, manifest, model, options.workspace)
+
+
+def _shares(
+    model: Decoder, batch: Batch, sites: list[Site], target: Vectors, by: str
+) -> tuple[Shares, Float[Tensor, "row"]]:
+    """Each part's share of the logit after each prompt, and that logit."""
+    last: dict[int, dict[str, Activations]] = defaultdict(dict)
+    ends = (torch.arange(len(batch.rows), device=model.device), batch.mask.sum(dim=1) - 1)
+
+    def keep(site: Site, tensor: Activations) -> None:
+        last[site.layer][site.name] = tensor[ends].float()
+
+    watch(model, batch, sites, keep)
+    final = last[model.config.n_layers - 1]["resid_post"]
+    direction, bias = _through(model.final_norm, final, target)
+    parts = [_dot(last[0]["embed"], direction)]
+    for block in model.blocks:
+        own = {name: tensor.to(block.device) for name, tensor in last[block.layer].items()}
+        block_parts, block_bias = _split_block(block, own, direction.to(block.device), by)
+        parts += [part.to(model.device) for part in block_parts]
+        bias = bias + block_bias.to(model.device)
+    logits = _dot(model.final_norm(final), target)[:, 0]
+    return torch.cat([*parts, bias], dim=1).cpu(), logits.cpu()
 
 
 def _targets(

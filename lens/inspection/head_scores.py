@@ -3,7 +3,7 @@
 import pandas as pd
 import torch
 
-from layerscope.lens.batching import batches, watch
+from layerscope.lens.batching import batches, tally
 from layerscope.lens.entry import experiment
 from layerscope.lens.selecting import components_of
 from layerscope.models.call import Activations
@@ -36,18 +36,19 @@ def heads(model: Decoder, options: HeadsOptions) -> pd.DataFrame:
         *ids, (options.samples, length), generator=torch.Generator().manual_seed(options.seed)
     )
     distances = {"previous": 1, "duplicate": length, "induction": length - 1}
-    totals = torch.zeros(config.n_layers, config.n_heads, len(distances) + 1)
+    totals = torch.zeros(config.n_layers, config.n_heads, len(distances) + 1, device=model.device)
 
     def add(site: Site, pattern: Activations) -> None:
         text = pattern[:, :, len(prefix) :, len(prefix) :]
         attended = [text.diagonal(-distance, 2, 3) for distance in distances.values()]
         means = [each.float().mean(dim=2).sum(dim=0) for each in (*attended, pattern[:, :, 1:, 0])]
-        totals[site.layer] += torch.stack(means, dim=1).cpu()
+        totals[site.layer] += torch.stack(means, dim=1)
 
     for batch in batches(model, [prefix + 2 * row for row in drawn.tolist()]):
-        watch(model, batch, find_sites(config, "pattern"), add)
+        with batch.halved_if_short():
+            tally(model, batch, find_sites(config, "pattern"), add)
     table = pd.DataFrame(
-        (totals / options.samples).flatten(0, 1).numpy(), columns=[*distances, "sink"]
+        (totals / options.samples).flatten(0, 1).cpu().numpy(), columns=[*distances, "sink"]
     )
     table.insert(0, "component", components_of(config, ["head"], range(config.n_layers)).names())
     manifest = describe("heads", model, "", drawn, options.recorded(length=length))

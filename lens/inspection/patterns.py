@@ -11,7 +11,7 @@ from layerscope.lens.edits import listed_edits
 from layerscope.lens.entry import experiment
 from layerscope.lens.recording import Run, check_rows, finish_reading, run
 from layerscope.lens.selecting import components_of
-from layerscope.models.call import Call
+from layerscope.models.call import visible_keys
 from layerscope.models.decoder import Decoder
 from layerscope.options.declaring import with_options
 from layerscope.options.inspecting import AttentionOptions
@@ -61,8 +61,8 @@ def attention(model: Decoder, options: AttentionOptions) -> pd.DataFrame:
 
 def _rows(result: Run, layer: int, queries: list[int]) -> Float[Tensor, "head query key"]:
     """Some rows of a layer's pattern, from its recorded queries and keys."""
-    keys = torch.arange(result.ids.shape[1], device=result.ids.device)[None]
-    call = Call(keys[:, queries], regimes=0 * keys[:, :1], key_positions=keys)
-    q, k = result["q", layer][:, queries], result["k", layer]
-    attention = result.model.blocks[layer].attention
-    return attention.pattern(q, [attention.centred(k)], call)[0]
+    block = result.model.blocks[layer]
+    q, k = result["q", layer][:, queries].to(block.device), result["k", layer].to(block.device)
+    keys = torch.arange(k.shape[1], device=block.device)[None]
+    mask = visible_keys(keys[:, queries], keys, block.attention.window)
+    return block.attention.pattern(q, block.attention.centred(k), mask)[0].to(result.model.device)

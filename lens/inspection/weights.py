@@ -12,6 +12,7 @@ from torch import Tensor
 from layerscope.lens.components import KINDS, find_head
 from layerscope.lens.entry import experiment
 from layerscope.lens.units import Units, find_unit
+from layerscope.models import devices
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice, check_range
 from layerscope.models.ffn import FFN, MixtureOfExperts
@@ -98,7 +99,7 @@ def value_logits(
 ) -> Iterator[tuple[slice, Float[Tensor, "_ vocab"]]]:
     """The raw projections of a layer's values, a slice of its units at a time."""
     values = layer_values(model, layer, group)
-    step = max(128, _LOGITS_AT_ONCE // model.config.vocab_size)
+    step = max(128, devices.at_once(model.device, _LOGITS_AT_ONCE) // model.config.vocab_size)
     for rows in (slice(start, start + step) for start in range(0, len(values), step)):
         yield rows, model.project(values[rows].contiguous())
 

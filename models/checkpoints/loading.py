@@ -19,6 +19,7 @@ from layerscope.models.tokenizer import Tokenizer
 
 from .families import read_family
 from .files import CheckpointFiles
+from .placing import DeviceChoice, layer_devices, pick_devices
 from .tokenizer_files import read_tokenizer
 from .weights import StoredWeights
 
@@ -30,26 +31,31 @@ AnyModel = nn.Module | str | os.PathLike[str]  # ours, one of `transformers`, a 
 def load(
     model: AnyModel = DEFAULT_MODEL,
     *,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype = "float32",
+    device: DeviceChoice = None,
+    dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     tokenizer: Any = None,
 ) -> Decoder:
     """Load a checkpoint with its weights as they are, by default onto the best device present.
 
+    A model too large for one GPU is spread over all, and `"cuda:0,cuda:1"` spreads it over those.
+    The default `dtype` is the checkpoint's own on CUDA, and float32 elsewhere.
+
     `device="meta"` gives the architecture and the tokenizer alone, and downloads no weights. A
     `transformers` model is copied, with its `tokenizer` or else that of its source.
     """
-    dtype_name = str(dtype).removeprefix("torch.")
-    check_choice("dtype", dtype_name, DTYPES)
-    device = torch.device("meta") if str(device) == "meta" else pick_device(device)
+    if dtype is not None:
+        dtype_name = str(dtype).removeprefix("torch.")
+        check_choice("dtype", dtype_name, DTYPES)
+        dtype = DTYPES[dtype_name]
+    pick_devices(device)  # one that is absent is refused before any download
     is_in_memory = isinstance(model, nn.Module)
     check_pairing("`tokenizer`", tokenizer is not None, "a `transformers` model", is_in_memory)
     check_pairing("A revision", revision, "a hub id", not is_in_memory)
     if isinstance(model, nn.Module):
-        return _copy_of(model, tokenizer, device, DTYPES[dtype_name])
+        return _copy_of(model, tokenizer, device, dtype)
     files = CheckpointFiles(model, revision)
-    return _read(files, read_tokenizer(files), device, DTYPES[dtype_name])
+    return _read(files, read_tokenizer(files), device, dtype)
 
 
 def as_decoder(model: object, needs_weights: bool = True) -> Decoder:
@@ -95,25 +101,38 @@ def _opened(
 def _read(
     files: CheckpointFiles,
     tokenizer: Tokenizer | None,
-    device: torch.device,
-    dtype: torch.dtype,
+    device: DeviceChoice,
+    dtype: torch.dtype | None,
     origin: Origin | None = None,
 ) -> Decoder:
+    first, unrounded = pick_devices(device)[0], None
     with ExitStack() as stack:
-        if device.type == "meta" and not files.has_weights():
-            with device:
+        if first.type == "meta" and not files.has_weights():
+            with first:
                 config = read_family(files.read_json("config.json"))[1]
                 decoder = Decoder(config, tokenizer, seed=None)
         else:
             decoder, weights = _opened(files, tokenizer, stack)
+            dtype = dtype or default_dtype(first, weights.main_dtype)
         origin = origin or files.origin()  # before the reading, in case the files change meanwhile
-        decoder.to(dtype)
-        unrounded = None if device.type == "meta" else weights.fill(decoder, device, dtype)
+        decoder.to(dtype or torch.float32)
+        if first.type != "meta":
+            unrounded = weights.fill(decoder, layer_devices(decoder, device))
+    decoder.group_experts()
     decoder.set_origin(origin, unrounded)
     return decoder.eval()
 
 
-def _copy_of(model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Decoder:
+def default_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
+    if device.type != "cuda" or stored not in DTYPES.values():
+        return torch.float32
+    is_emulated = stored == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float32 if is_emulated else stored
+
+
+def _copy_of(
+    model: Any, tokenizer: Any, device: DeviceChoice, dtype: torch.dtype | None
+) -> Decoder:
     """Through files, since `transformers` alone knows how its layout in memory maps to them."""
     if isinstance(model, Decoder):
         raise InputError("This model is loaded already. `model.to(...)` moves or converts it.")
@@ -134,17 +153,3 @@ def _copy_of(model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtyp
         origin = Origin(source or type(model).__name__, state="in memory")
         files.name = f"This {type(model).__name__}"  # for messages
         return _read(files, read_tokenizer(text_files), device, dtype, origin)
-
-
-def pick_device(device: str | torch.device | None) -> torch.device:
-    present = ["cpu"]
-    if torch.backends.mps.is_available():
-        present = ["mps", "mps:0", *present]
-    if torch.cuda.is_available():
-        present = ["cuda", *(f"cuda:{n}" for n in range(torch.cuda.device_count())), *present]
-        if "LOCAL_RANK" in os.environ:  # under torchrun, each process takes a GPU of its own
-            present.insert(0, f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}")
-    name = present[0] if device in (None, "auto") else str(device)
-    if name not in present:
-        raise InputError(f"Device {name!r} is not available. Present: {', '.join(present)}.")
-    return torch.device(name)

@@ -1,6 +1,8 @@
 """Copying stored tensors into a decoder's parameters, one at a time, by a table of names."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -35,7 +37,7 @@ class StoredWeights:
         self, checkpoint: str, paths: Sequence[Path], family: Family, stack: ExitStack
     ) -> None:
         self.checkpoint, self.family = checkpoint, family
-        self.dtypes: set[torch.dtype] = set()
+        self._n_values: Counter[torch.dtype] = Counter()
         self.stored: dict[str, tuple[safe_open, str]] = {}
         for path in paths:
             try:
@@ -48,9 +50,14 @@ class StoredWeights:
                     continue
                 if (kind := file.get_slice(key).get_dtype()) not in _FLOAT_TYPES:
                     raise InputError(f"{key} is stored as {kind}: quantised weights are refused.")
-                self.dtypes.add(_FLOAT_TYPES[kind])
+                self._n_values[_FLOAT_TYPES[kind]] += math.prod(file.get_slice(key).get_shape())
                 name = re.sub(f"^({family.prefix})", "", key)
                 self.stored[UNEMBEDDING if name == "embed_out.weight" else name] = file, key
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        """Norms are often stored in a wider type than the matrices."""
+        return max(self._n_values, key=self._n_values.__getitem__, default=torch.float32)
 
     def settle_tying(self, tied: bool) -> bool:
         """Either tied tensor may be the stored one. Two that differ are not tied after all."""
@@ -63,15 +70,18 @@ class StoredWeights:
         del self.stored[UNEMBEDDING]
         return True
 
-    def fill(self, model: Decoder, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Give weights to a model that was built on the meta device.
+    def fill(self, model: Decoder, devices: Sequence[torch.device]) -> str | None:
+        """Give weights to a model that was built on the meta device. The embeddings go to the
+        first of the devices, and each layer to the next.
 
-        If `dtype` rounds them, this is the last chance to hash them, and gives their fingerprint.
+        If its dtype rounds them, this is the last chance to hash them, and gives their fingerprint.
         """
-        is_rounded = dtype != torch.float32 and self.dtypes != {dtype}
+        dtype = model.dtype
+        is_rounded = dtype != torch.float32 and self._n_values.keys() != {dtype}
 
         def place(name: str, stored: Float[Tensor, "..."]) -> bytes:
             owner, _, attribute = name.rpartition(".")
+            device = devices[1 + int(name.split(".")[1]) if name.startswith("blocks.") else 0]
             weight = Weight(stored.to(device, dtype).contiguous())
             setattr(model.get_submodule(owner), attribute, weight)
             return weight_digest(stored) if is_rounded else b""

@@ -69,7 +69,9 @@ def weights_of(model: Decoder, looks: list[Look]) -> Float[Tensor, "look head"]:
     asked: dict[str, list[int]] = {text: [] for text in texts}
     for number, look in enumerate(looks):
         asked[look.text].append(number)
-    weights = torch.zeros(len(looks), model.config.n_layers, model.config.n_heads)
+    weights = torch.zeros(
+        len(looks), model.config.n_layers, model.config.n_heads, device=model.device
+    )
 
     def tokens(row: int, span: Span) -> list[int]:
         spans = [(a - len(lead), b - len(lead)) for a, b in encoded[row].spans]
@@ -77,16 +79,22 @@ def weights_of(model: Decoder, looks: list[Look]) -> Float[Tensor, "look head"]:
 
     def read(site: Site, pattern: Activations) -> None:
         for at, number, source, target in places:
-            weights[number, site.layer] = pattern[at, :, source, target].sum(dim=1).cpu()
+            weights[number, site.layer] = pattern[at, :, source, target].sum(dim=1)
 
     for batch in batches(model, [each.ids for each in encoded]):
         places = [
-            (at, n, tokens(row, looks[n].source)[-1], tokens(row, looks[n].target))
+            (
+                at,
+                n,
+                tokens(row, looks[n].source)[-1],
+                batch.ids.new_tensor(tokens(row, looks[n].target)),
+            )
             for at, row in enumerate(batch.rows)
             for n in asked[texts[row]]
         ]
-        watch(model, batch, find_sites(model.config, "pattern"), read)
-    return weights.flatten(1)
+        with batch.halved_if_short():
+            watch(model, batch, find_sites(model.config, "pattern"), read)
+    return weights.flatten(1).cpu()
 
 
 def best_head(model: Decoder, looks: Iterable[Look], seed: int) -> Best:

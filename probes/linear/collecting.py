@@ -23,6 +23,7 @@ from layerscope.data.tables import Table
 from layerscope.lens.batching import batches, watch
 from layerscope.lens.components import Layers
 from layerscope.lens.entry import experiment
+from layerscope.lens.processes import joined_processes
 from layerscope.lens.recording import Records, SiteSpecs, choose_sites
 from layerscope.models.call import Activations
 from layerscope.models.config import Config
@@ -98,18 +99,26 @@ class Placement:
             raise InputError("Scores and patterns differ in shape by text. Use `ls.run` for them.")
 
         def keep(site: Site, tensor: Activations) -> None:
-            picked[site] = tensor[rows, picks[2]]
+            picked[site] = tensor[rows, positions]
 
-        with progress("Recording", sum(map(len, self.sequences)), covers_inner=False) as advance:
-            for batch in batches(model, self.sequences, batch_size):
-                listed = [(n, row, *p) for n, row in enumerate(batch.rows) for p in self.picks[row]]
-                if listed:
-                    columns = torch.tensor(listed).T
-                    rows, picks = columns[0], columns[1:]
-                    picked: dict[Site, Activations] = {}
+        numbers = sorted(self.picks)
+        sequences = [self.sequences[number] for number in numbers]
+        with progress("Recording", sum(map(len, sequences)), covers_inner=False) as advance:
+            for batch in batches(model, sequences, batch_size):
+                listed = [
+                    (at, numbers[row], *pick)
+                    for at, row in enumerate(batch.rows)
+                    for pick in self.picks[numbers[row]]
+                ]
+                columns = torch.tensor(listed).T
+                rows, positions = columns[[0, 3]].to(model.device)
+                picked: dict[Site, Activations] = {}
+                with batch.halved_if_short():
                     watch(model, batch, sites, keep)
-                    yield picks, picked
-                advance(int(batch.mask.sum()))
+                if batch.ran_out:
+                    continue
+                yield columns[1:], picked
+                advance(sum(batch.lengths))
 
 
 def _keys(data: Labelled, item: Item) -> list[tuple[str, Span | None]]:
@@ -146,10 +155,12 @@ def collect(
     span: str | Sequence[str] = (),
     bos: bool | None = None,
     batch_size: int | None = None,
+    distributed: bool = False,
 ) -> Iterator[Collected]:
     """Stream the activations of a labelled data set, or of a list of texts, longest texts first.
 
     A labelled word gives its last token, and a text gives all of its tokens but the first position.
+    With `distributed`, each of the processes of `torchrun` gets its own share of the texts.
     """
     sites = choose_sites(model.config, record, layers)
     data = list(data) if isinstance(data, Iterator) else data
@@ -165,6 +176,11 @@ def collect(
     for item, slots in zip(labelled.items, placement.locate(labelled)[0].tolist(), strict=True):
         for slot in slots:
             items_at[slot].append(item)
+
+    processes = joined_processes(distributed)
+    for number in range(len(placement.sequences)):
+        if number % processes.size != processes.rank:
+            placement.picks.pop(number, None)
 
     def described(picks: Int[Tensor, "4 token"], records: dict[Site, Activations]) -> Collected:
         vocabulary, sequences = model.tokenizer.vocabulary, placement.sequences

@@ -16,7 +16,7 @@ from layerscope.lens.components import Layers
 from layerscope.lens.recording import choose_sites
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice, check_range
-from layerscope.models.sites import Site, feature_axes
+from layerscope.models.sites import Site, n_features
 from layerscope.results.progress import progress
 
 from .collecting import Placement
@@ -87,7 +87,7 @@ def fit_layers(
 ) -> list[list[Fit]]:
     """For each problem, its fits from the embeddings up."""
     sites = method.sites(model, layers)
-    width = max(math.prod(feature_axes(model.config, site).values()) for site in sites)
+    width = max(n_features(model.config, site) for site in sites)
     if (size := width * max(p.slots.size for p in problems)) > MAX_VALUES:
         raise InputError(
             f"One layer's features would take {size * 4 / 1e9:,.0f} GB, and the limit is "

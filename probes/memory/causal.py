@@ -1,6 +1,7 @@
 """Does a memory that fires on held-out text help to predict the token that really comes next?"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from layerscope.lens.index.all_neurons import AllNeurons
 from layerscope.lens.inspection.weights import value_norms
-from layerscope.models.call import Activations, Call
+from layerscope.models.call import Activations, Attend, Call, Heads, Mask, visible_keys
 from layerscope.models.decoder import Decoder
 from layerscope.models.sites import Site
 from layerscope.results.progress import progress
@@ -96,6 +97,16 @@ class CausalTest:
         measures.add("size_ratio", cases)
 
 
+class _Masked(NamedTuple):
+    windows: tuple[int | None, ...]
+    positions: Int[Tensor, "1 token"]
+    visible: Mask
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, attend: Attend) -> Heads:
+        near = visible_keys(self.positions, self.positions, self.windows[layer])
+        return attend(q, k, v, self.visible & near)
+
+
 @torch.no_grad()
 def log_probability_drops(
     model: Decoder, ids: list[int], ablations: Int[Tensor, "ablation 3"]
@@ -105,22 +116,26 @@ def log_probability_drops(
 
     Each ablation is a copy of its token, set after the text, that sees the text before it.
     """
-    at, layers, neurons = ablations.to(model.device).T
+    at, layers, _ = ablations.to(model.device).T
     tokens, length = at.new_tensor(ids), int(at.max()) + 1
     slots = torch.arange(length + len(at), device=model.device)
     positions = torch.cat([slots[:length], at])
     visible = (slots == slots[:, None]) | ((slots < length) & (positions < positions[:, None]))
+    copies = torch.stack([torch.arange(length, len(slots)), ablations[:, 2]])
+    places = {
+        Site("neurons", layer): copies[:, ablations[:, 1] == layer].to(model.device)
+        for layer in set(layers.tolist())
+    }
 
     def zero(site: Site, activations: Activations) -> Activations:
-        here = layers == site.layer
         flat = activations.flatten(2)
-        flat[0, slots[length:][here], neurons[here]] = 0
+        flat[(0, *places[site])] = flat.new_zeros(())
         return flat.view_as(activations)
 
-    regime = at.new_tensor([[model.config.rotary.regime(len(ids))]])
-    sites = {Site("neurons", layer) for layer in layers.tolist()}
+    regime = torch.tensor([[model.config.rotary.regime(len(ids))]])
+    context = _Masked(model.config.windows, positions[None], visible[None])
     # One neuron's effect is smaller than the rounding of 16-bit products.
-    call = Call(positions[None], regime, zero, sites, visible[None], in_float32=True)
+    call = Call(positions[None], regime, zero, set(places), context, in_float32=True)
     final = model.run_layers(model.embed(tokens[positions][None], call), call)[0]
     read, which = torch.cat([at, slots[length:]]).unique(return_inverse=True)
     logits = model.unembed(final[read]).float()

@@ -136,12 +136,15 @@ def _removals(
     found = [0.0] * len(sequences)
 
     def read(_: Site, neurons: Activations) -> None:
-        for at, row in enumerate(batch.rows):
-            last = neurons[at, len(sequences[row]) - 1].flatten()
-            found[row] = float(last[triggers[row // 2][0] - first_row])
+        ends = [length - 1 for length in batch.lengths]
+        columns = [int(triggers[row // 2][0] - first_row) for row in batch.rows]
+        values = neurons.flatten(2)[list(range(len(ends))), ends, columns].tolist()
+        for row, value in zip(batch.rows, values, strict=True):
+            found[row] = value
 
     for batch in batches(model, sequences):
-        watch(model, batch, [Site("neurons", layer)], read)
+        with batch.halved_if_short():
+            watch(model, batch, [Site("neurons", layer)], read)
     for number, (key, example) in enumerate(triggers):
         # Without its last token a trigger ends one position sooner, where the index has a value.
         last = example["strip_activations"][example["strip_position"] - 1]

@@ -18,7 +18,7 @@ import torch
 from pytest import approx
 
 import layerscope as ls
-from layerscope.lens import batching
+from layerscope.lens import batching, checkpointing
 from layerscope.lens.index import scanning
 from layerscope.lens.index.searching import Finder
 from layerscope.results.reproducing import command_for
@@ -56,7 +56,7 @@ def brute_force(model):
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 7, CONTEXT, None])
-def test_the_index_equals_a_brute_force_search(tiny, batch_size):
+def test_the_index_equals_a_brute_force_search(tiny, batch_size, either_route):
     table = ls.index(
         tiny, corpus_of(documents()), top_k=TOP_K, context=CONTEXT, batch_size=batch_size
     )
@@ -88,7 +88,7 @@ def test_the_index_equals_a_brute_force_search(tiny, batch_size):
 
 
 @pytest.mark.parametrize("kind", ["top", "negative", "sample"])
-def test_a_listed_example_runs_again_to_its_values(tiny, kind):
+def test_a_listed_example_runs_again_to_its_values(tiny, kind, either_route):
     texts = documents()
     ls.index(tiny, corpus_of(texts), context=CONTEXT)
     examples = ls.neuron(tiny, "L1N5", examples=kind)
@@ -107,7 +107,7 @@ def test_a_listed_example_runs_again_to_its_values(tiny, kind):
             assert row.context + row.next_token in texts[row.document]
 
 
-def test_the_sample_spans_the_range_and_depends_only_on_its_seed(tiny):
+def test_the_sample_spans_the_range_and_depends_only_on_its_seed(tiny, either_route):
     def sample(**options):
         ls.index(tiny, corpus_of(documents()), context=CONTEXT, **options)
         return ls.neuron(tiny, "L1N5", examples="sample")
@@ -190,16 +190,16 @@ def test_an_interrupted_run_resumes_to_the_same_index(tiny, monkeypatch):
     options = {"top_k": TOP_K, "context": CONTEXT, "batch_size": 16}
     batches_run, interrupted_at = [], [3, 6]
 
-    def watch(*arguments):
+    def tally(*arguments):
         batches_run.append(1)
-        batching.watch(*arguments)
+        batching.tally(*arguments)
         if len(batches_run) in interrupted_at:
             raise KeyboardInterrupt
 
     ls.index(tiny, corpus_of(documents()), workspace="whole", **options)
-    monkeypatch.setattr(scanning, "watch", watch)
-    monkeypatch.setattr(scanning, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(scanning, "_LARGEST_SHARE_SPENT_SAVING", 1e9)
+    monkeypatch.setattr(scanning, "tally", tally)
+    monkeypatch.setattr(checkpointing, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpointing, "_LARGEST_SHARE_SPENT_SAVING", 1e9)
     for _ in interrupted_at:
         with pytest.raises(KeyboardInterrupt):
             ls.index(tiny, corpus_of(documents()), **options)

@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layerscope as ls
-from layerscope.lens.causal.sweep import screening, tree
+from layerscope.lens.causal.sweep import forest, screening
 from layerscope.lens.causal.sweep.component_sets import ComponentSets
 from layerscope.lens.causal.sweep.engine import Sweep
-from layerscope.lens.causal.sweep.tree import Branch, Example
+from layerscope.lens.causal.sweep.forest import Branch, Example
 from layerscope.lens.components import KINDS
 from layerscope.lens.means import site_means
 from layerscope.lens.selecting import components_of
+from layerscope.models import devices
 from tiny import TASK, close
 
 # Few distinct tokens, so that prompts often share prefixes.
@@ -109,7 +110,9 @@ def test_a_sweep_equals_one_full_rerun_per_edit(block, data):
     sites = {component.site for group in groups for component in group}
     means = site_means(model, sites, [[0, 1, 2, 3, 4]]).tables if mode == "mean" else {}
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(tree, "_NODES_PER_TREE", data.draw(st.sampled_from([192, 8])))
+        patch.setattr(forest, "_NODES_PER_TREE", data.draw(st.sampled_from([192, 8, 1])))
+        if data.draw(st.booleans()):
+            patch.setattr(devices, "is_accelerator", lambda _: True)
         memory_gb = data.draw(st.sampled_from([None, 0.001]))
         scores = Sweep(model, rows, means=means, memory_gb=memory_gb).run(ComponentSets.of(groups))
         close(scores.base, [rerun(model, row, [], {}) for row in rows], 5e-4)

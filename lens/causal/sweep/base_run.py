@@ -1,69 +1,85 @@
-"""A tree's unedited run, from which edited runs restart."""
+"""A forest's unedited run, from which edited runs restart."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
-from layerscope.models.call import Activations, Cache, Call, Heads, Hook, KeysAndValues
+from layerscope.models.call import Activations, Attend, Call, Heads, Hook
 from layerscope.models.decoder import Decoder, Residual
 from layerscope.models.sites import Site
 
-from .standing import StandingEdits
-from .tree import Layout, Tree
+from .forest import Forest, Layout
+from .tiles import Tiles
 
 # What an edit writes at each site, with a row for each mean or active node. Absent means zero.
 Replacements = Mapping[Site, Activations]
 
 
+@dataclass
+class _AmongTrees:
+    """A run of all nodes keeps the first ones' keys and values, for runs of the rest."""
+
+    tiles: Tiles
+    windows: tuple[int | None, ...]
+    n_to_keep: int = 0
+    fixed: dict[int, tuple[Heads, Heads]] = field(default_factory=dict)
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, attend: Attend) -> Heads:
+        z = self.tiles.attend(q, k, v, self.fixed.get(layer), self.windows[layer], attend)
+        if self.n_to_keep:
+            self.fixed[layer] = k[:, : self.n_to_keep].clone(), v[:, : self.n_to_keep].clone()
+        return z
+
+
+def _among_trees(model: Decoder, layout: Layout, n_fixed: int = 0) -> _AmongTrees:
+    return _AmongTrees(Tiles(layout.trees, n_fixed, model.device), model.config.windows)
+
+
 def run_layout(
     model: Decoder,
     layout: Layout,
-    standing: StandingEdits | None,
     hook: Hook,
     sites: Collection[Site],
     n_outputs: int | None = None,
     stop: int | None = None,
     *,
-    cache: Cache | None = None,
+    context: _AmongTrees | None = None,
     in_float32: bool = False,
 ) -> Residual:
-    call = Call(layout.positions, layout.regimes, visible=layout.visible, cache=cache)
-    call.hook, call.sites = _after_standing(standing, layout.marks, hook, sites)
-    call.n_outputs, call.in_float32 = n_outputs, in_float32
-    embedded = model.embed(layout.ids, replace(call, hook=None))
+    call = Call(layout.positions, layout.regimes, n_outputs=n_outputs, in_float32=in_float32)
+    embedded = model.embed(layout.ids, call)
     for node, (seed, scale) in layout.noise.items():
         noise = torch.randn(model.config.width, generator=torch.Generator().manual_seed(seed))
         embedded[0, node] += scale * noise.to(embedded)
+    call.hook, call.sites = _after_standing(layout, hook, sites)
+    call.context = context or _among_trees(model, layout)
     return model.run_layers(call.visit("embed", 0, embedded), call, stop=stop)
 
 
 def _after_standing(
-    standing: StandingEdits | None,
-    marks: Int[Tensor, "1 node"],
-    hook: Hook,
-    sites: Collection[Site],
+    layout: Layout, hook: Hook, sites: Collection[Site]
 ) -> tuple[Hook, Collection[Site]]:
-    if standing is None:
+    if layout.standing is None:
         return hook, sites
-    apply_standing = standing.hook(marks)
+    apply_standing = layout.standing.hook(layout.marks)
 
     def both(site: Site, tensor: Activations) -> Activations:
         tensor = apply_standing(site, tensor)
         return hook(site, tensor) if site in sites else tensor
 
-    return both, {*sites, *standing.sites}
+    return both, {*sites, *layout.standing.sites}
 
 
 @torch.no_grad()
 def replacements_for(
-    model: Decoder, tree: Tree, sites: Collection[Site], means: Replacements, in_float32: bool
+    model: Decoder, forest: Forest, sites: Collection[Site], means: Replacements, in_float32: bool
 ) -> Replacements:
-    """Each has a leading axis over the tree's active nodes."""
-    sources = tree.layout.sources[-tree.n_active :]
-    if tree.donors is None:
+    """Each has a leading axis over the forest's active nodes."""
+    sources = forest.layout.sources[-forest.n_active :]
+    if forest.donors is None:
         return {site: means[site][sources] for site in sites if site in means}
     donated = {}
 
@@ -72,59 +88,45 @@ def replacements_for(
         return tensor
 
     stop = 1 + max(site.layer for site in sites)
-    run_layout(model, tree.donors, tree.standing, keep, sites, stop=stop, in_float32=in_float32)
+    run_layout(model, forest.donors, keep, sites, stop=stop, in_float32=in_float32)
     return donated
 
 
 class BaseRun:
-    """Edited runs compute only the active nodes. To them, this is the cache of all the others."""
+    """Edited runs compute only the active nodes, from one of the layers that are `starts`."""
 
     def __init__(
-        self, model: Decoder, tree: Tree, in_float32: bool, keep: Collection[Site] = ()
+        self,
+        model: Decoder,
+        forest: Forest,
+        in_float32: bool,
+        starts: Collection[int],
+        kept: Collection[Site],
     ) -> None:
-        self.model, self.tree = model, tree
-        self.n_fixed = len(tree) - tree.n_active
+        self.model, self._layout = model, forest.layout
+        layout, n_fixed = forest.layout, len(forest) - forest.n_active
+        self.standing_sites = layout.standing.sites if layout.standing else set()
         self.kept: dict[Site, Activations] = {}
-        self._fixed: dict[int, KeysAndValues] = {}
-        self.standing_sites = tree.standing.sites if tree.standing else set()
-        # A rerun applies a layer's standing edits again, so it starts from before them.
-        ends = (Site("resid_post", layer) for layer in range(model.config.n_layers - 1))
-        self._entering = [Site("embed", 0), *ends]
-        kept = {*keep, *self._entering}
-        cache = self if self.n_fixed else None
 
-        def hook(site: Site, tensor: Activations) -> Activations:
-            self.kept[site] = tensor[:, -tree.n_active :].clone()
+        def keep(site: Site, tensor: Activations) -> Activations:
+            self.kept[site] = tensor[:, -forest.n_active :].clone()
             return tensor
 
-        layout, active = tree.layout, slice(self.n_fixed, None)
+        whole, rest = _among_trees(model, layout), _among_trees(model, layout, n_fixed)
+        whole.n_to_keep, rest.fixed = n_fixed, whole.fixed
+        sites = {*kept, *map(entering, starts)}
         self.final = run_layout(
-            model,
-            layout,
-            tree.standing,
-            hook,
-            kept,
-            tree.n_scored,
-            cache=cache,
-            in_float32=in_float32,
+            model, layout, keep, sites, forest.n_scored, context=whole, in_float32=in_float32
         )
-        self.edited: Bool[Tensor, "active"] = layout.edited[active]
+        self.edited: Bool[Tensor, "active"] = layout.edited[n_fixed:]
         self._call = Call(
-            layout.positions[:, active],
-            layout.regimes[:, active],
-            visible=layout.visible[:, active],
-            key_positions=layout.positions,
-            cache=cache,
-            n_outputs=tree.n_scored,
+            layout.positions[:, n_fixed:],
+            layout.regimes[:, n_fixed:],
+            context=rest,
+            n_outputs=forest.n_scored,
             in_float32=in_float32,
+            defers_check=True,
         )
-
-    def extend(self, layer: int, keys: Heads, values: Heads) -> list[KeysAndValues]:
-        if layer in self._fixed:
-            return [self._fixed[layer], (keys, values)]
-        # This is the base run itself, which computes every node.
-        self._fixed[layer] = keys[:, : self.n_fixed].clone(), values[:, : self.n_fixed].clone()
-        return [(keys, values)]
 
     def rerun(
         self,
@@ -135,8 +137,18 @@ class BaseRun:
         residual: Residual | None = None,
     ) -> Residual:
         """Run layers, by default from the base run's state. The hook may widen its batch of 1."""
-        marks = self.tree.layout.marks[:, self.n_fixed :]
-        self._call.hook, self._call.sites = _after_standing(self.tree.standing, marks, hook, sites)
+        self._call.hook, self._call.sites = _after_standing(self._layout, hook, sites)
         if residual is None:
-            residual = self.kept[self._entering[start]]
-        return self.model.run_layers(residual, self._call, start, stop)
+            residual = self.kept[entering(start)]
+        try:
+            return self.model.run_layers(residual, self._call, start, stop)
+        finally:
+            self._call.hook = None  # a cycle through it would hold this run's memory
+
+    def check_reruns(self) -> None:
+        self._call.check_finite(self.model.dtype)
+
+
+def entering(layer: int) -> Site:
+    """Not `resid_pre`, since a rerun applies the standing edits there again."""
+    return Site("resid_post", layer - 1) if layer else Site("embed", 0)

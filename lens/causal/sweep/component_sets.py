@@ -52,7 +52,7 @@ class ComponentSets:
     def replaced_sites(self, numbers: Numbers) -> set[Site]:
         return self.take(numbers).members.sites()
 
-    def frozen_sites(self) -> set[Site]:
+    def kept_sites(self) -> set[Site]:
         return set()
 
     def run(self, numbers: Numbers, base: BaseRun, replacements: Replacements) -> Residual:
@@ -106,8 +106,8 @@ class EditBatch:
             if site in self._shortcuts:
                 for kind, (rows, _, units), old, new in self._changes(site, by_row, first, end):
                     changes = torch.atleast_3d(widened(new) - old)
-                    vectors = output_vectors(self.base.model, site.layer, kind)[units]
-                    vectors = widened(vectors).to(changes.device)
+                    vectors = output_vectors(self.base.model, site.layer, kind)
+                    vectors = widened(vectors[units.to(vectors.device)]).to(changes.device)
                     written = changes @ vectors.view(len(units), -1, vectors.shape[-1])
                     pending[self._shortcuts[site]] = rows, written
                 return tensor

@@ -21,7 +21,7 @@ class Interventions(Protocol):
     def replaced_sites(self, numbers: Numbers) -> Collection[Site]:
         """Where these write a donor's activations, or a mean."""
 
-    def frozen_sites(self) -> Collection[Site]:
+    def kept_sites(self) -> Collection[Site]:
         """Where any of them reads the base run's activations."""
 
     def run(self, numbers: Numbers, base: BaseRun, replacements: Replacements) -> Residual:

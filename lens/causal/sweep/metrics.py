@@ -1,4 +1,4 @@
-"""Metrics: from the final residual at a tree's scored nodes to one number for each row."""
+"""Metrics: from the final residual at a forest's scored nodes to one number for each row."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,10 +7,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from layerscope.models import devices
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError
 
-from .tree import Tree
+from .forest import Forest
 
 # A user's metric takes next-token logits after the prompt, and the task's row that each is for.
 MetricFunction = Callable[[Float[Tensor, "n vocab"], Int[Tensor, "n"]], Float[Tensor, "n"]]
@@ -21,17 +22,17 @@ Scorer = Callable[[Final], Float[Tensor, "edit row"]]
 _LOGITS_AT_ONCE = 16_000_000
 
 
-def scorer(model: Decoder, tree: Tree, metric: Metric, base: Final) -> Scorer:
+def scorer(model: Decoder, forest: Forest, metric: Metric, base: Final) -> Scorer:
     if callable(metric):
-        return _user_scorer(model, tree, metric)
+        return _user_scorer(model, forest, metric)
     if metric == "kl":
-        return _divergence_scorer(model, tree, base)
-    return _answer_scorer(model, tree, as_probability=metric == "probability")
+        return _divergence_scorer(model, forest, base)
+    return _answer_scorer(model, forest, as_probability=metric == "probability")
 
 
-def read_nodes(model: Decoder, tree: Tree) -> tuple[Int[Tensor, "read"], Int[Tensor, "read"]]:
+def read_nodes(model: Decoder, forest: Forest) -> tuple[Int[Tensor, "read"], Int[Tensor, "read"]]:
     """The prompt positions whose predictions count, as their nodes and their rows."""
-    nodes = {path.row: path.nodes[: tree.n_read[path.row]] for path in tree.paths}
+    nodes = {path.row: path.nodes[: forest.n_read[path.row]] for path in forest.paths}
     pairs = [(node, row) for row, read in nodes.items() for node in read]
     columns = torch.tensor(pairs, device=model.device).T
     return columns[0], columns[1]
@@ -45,7 +46,7 @@ def _over_vocabulary(
     """Apply `reduce(logits, their nodes)` to a few rows of logits at a time."""
     flat = final.flatten(0, 1)
     nodes = torch.arange(len(flat), device=flat.device) % final.shape[1]
-    size = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
+    size = max(1, devices.at_once(flat.device, _LOGITS_AT_ONCE) // model.config.vocab_size)
     parts = zip(flat.split(size), nodes.split(size), strict=True)
     reduced = [reduce(model.unembed(part), which) for part, which in parts]
     return torch.cat(reduced).view(final.shape[:2])
@@ -57,8 +58,8 @@ def _summed(
     return values.new_zeros(len(values), n_groups).index_add(1, groups, values)
 
 
-def _answer_scorer(model: Decoder, tree: Tree, as_probability: bool) -> Scorer:
-    paths, device = tree.paths, model.device
+def _answer_scorer(model: Decoder, forest: Forest, as_probability: bool) -> Scorer:
+    paths, device = forest.paths, model.device
     terms = [
         (number, node, token)
         for number, path in enumerate(paths)
@@ -72,24 +73,23 @@ def _answer_scorer(model: Decoder, tree: Tree, as_probability: bool) -> Scorer:
     net: Counter[tuple[int, int]] = Counter()
     for path in paths:
         net.update({(path.row, node): path.weight for node in path.nodes})
-    normalised = sorted({node for (_, node), weight in net.items() if weight or as_probability})
+    nodes = {node for (_, node), weight in net.items() if weight or as_probability}
+    normalised = rows.new_tensor(sorted(nodes))
 
     def score(final: Final) -> Float[Tensor, "edit row"]:
-        logits = model.unembed(final, tokens)
-        if normalised:
+        logits = model.unembed(final, tokens)[:, term_nodes, term_columns]
+        if len(normalised):
             totals = _over_vocabulary(model, final[:, normalised], lambda z, _: z.logsumexp(-1))
-            logits = logits.index_add(
-                1, rows.new_tensor(normalised), -totals[..., None].expand(-1, -1, len(tokens))
-            )
-        by_path = _summed(logits[:, term_nodes, term_columns], term_paths, len(paths))
+            logits = logits - _summed(totals, normalised, final.shape[1])[:, term_nodes]
+        by_path = _summed(logits, term_paths, len(paths))
         by_path = by_path.exp() if as_probability else by_path
-        return _summed(weights * by_path, rows, len(tree.rows))
+        return _summed(weights * by_path, rows, len(forest.rows))
 
     return score
 
 
-def _divergence_scorer(model: Decoder, tree: Tree, base: Final) -> Scorer:
-    nodes, rows = read_nodes(model, tree)
+def _divergence_scorer(model: Decoder, forest: Forest, base: Final) -> Scorer:
+    nodes, rows = read_nodes(model, forest)
     reference = model.unembed(base[0, nodes]).log_softmax(dim=-1)
 
     def divergence(logits: Tensor, which: Tensor) -> Tensor:
@@ -97,13 +97,13 @@ def _divergence_scorer(model: Decoder, tree: Tree, base: Final) -> Scorer:
         return (expected.exp() * (expected - logits.log_softmax(dim=-1))).sum(dim=-1)
 
     return lambda final: _summed(
-        _over_vocabulary(model, final[:, nodes], divergence), rows, len(tree.rows)
+        _over_vocabulary(model, final[:, nodes], divergence), rows, len(forest.rows)
     )
 
 
-def _user_scorer(model: Decoder, tree: Tree, function: MetricFunction) -> Scorer:
-    nodes, rows = read_nodes(model, tree)
-    task_rows = rows.new_tensor(tree.rows)[rows]
+def _user_scorer(model: Decoder, forest: Forest, function: MetricFunction) -> Scorer:
+    nodes, rows = read_nodes(model, forest)
+    task_rows = rows.new_tensor(forest.rows)[rows]
 
     def checked(logits: Tensor, which: Tensor) -> Tensor:
         scores = function(logits, task_rows[which])
@@ -112,5 +112,5 @@ def _user_scorer(model: Decoder, tree: Tree, function: MetricFunction) -> Scorer
         return scores.float()
 
     return lambda final: _summed(
-        _over_vocabulary(model, final[:, nodes], checked), rows, len(tree.rows)
+        _over_vocabulary(model, final[:, nodes], checked), rows, len(forest.rows)
     )

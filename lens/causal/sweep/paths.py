@@ -16,7 +16,7 @@ from layerscope.models.decoder import Residual
 from layerscope.models.errors import InputError, excerpt
 from layerscope.models.sites import Site
 
-from .base_run import BaseRun, Replacements
+from .base_run import BaseRun, Replacements, entering
 from .component_sets import ComponentSets, EditBatch
 
 
@@ -57,14 +57,17 @@ class Paths:
     def replaced_sites(self, numbers: Numbers) -> set[Site]:
         return self.senders.take(numbers).sites()
 
-    def frozen_sites(self) -> set[Site]:
+    def kept_sites(self) -> set[Site]:
+        return self._frozen() | ({entering(self.receiver.layer)} if self.receiver else set())
+
+    def _frozen(self) -> set[Site]:
         frozen = {Site("z", layer) for layer in range(self.n_layers)}
         if receiver := self.receiver:
             frozen |= {Site(name, receiver.layer) for name in "qkv" if name != receiver.input}
         return frozen
 
     def run(self, numbers: Numbers, base: BaseRun, replacements: Replacements) -> Residual:
-        senders, frozen = self.senders.take(numbers), self.frozen_sites()
+        senders, frozen = self.senders.take(numbers), self._frozen()
         by_layer = (senders.take(alike.numbers) for alike in senders.by_layer_and_kind())
         return torch.cat(
             [_run_paths(base, heads, replacements, frozen, self.receiver) for heads in by_layer]

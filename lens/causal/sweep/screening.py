@@ -17,8 +17,8 @@ from layerscope.results.progress import progress
 from .base_run import replacements_for, run_layout
 from .component_sets import ComponentSets
 from .engine import Sweep
+from .forest import Forest, pack
 from .metrics import Final, read_nodes, scorer
-from .tree import Tree, pack
 
 log = logging.getLogger(__name__)
 
@@ -96,42 +96,44 @@ def _estimate(
         seen[site] = tensor.requires_grad_()
         return tensor
 
-    with progress("Ranking by gradient", len(sweep.examples)) as advance:
-        for tree in pack(model, sweep.examples, sweep.standing):
-            replacements = replacements_for(model, tree, sites, sweep.means, False)
+    processes = sweep.job.processes
+    rows = range(len(sweep.examples))[processes.rank :: processes.size]
+    with progress("Ranking by gradient", len(rows)) as advance:
+        for forest in pack(model, sweep.examples, rows, sweep.standing):
+            replacements = replacements_for(model, forest, sites, sweep.means, False)
             with torch.enable_grad():
-                final = run_layout(model, tree.layout, sweep.standing, keep, sites, tree.n_scored)
-                objectives = list(_objectives(sweep, tree, final))
+                final = run_layout(model, forest.layout, keep, sites, forest.n_scored)
+                objectives = list(_objectives(sweep, forest, final))
             changes = {}
             for site, tensor in seen.items():
-                old = tensor.detach()[0, -tree.n_active :].float()
+                old = tensor.detach()[0, -forest.n_active :].float()
                 change = (replacements[site][-len(old) :] if site in replacements else 0) - old
-                change[~tree.layout.edited[-len(old) :]] = 0
-                changes[site] = change
+                is_edited = forest.layout.edited[-len(old) :].view(-1, *[1] * (old.ndim - 1))
+                changes[site] = change * is_edited
             for objective in objectives:
                 found = torch.autograd.grad(objective, list(seen.values()), retain_graph=True)
-                gradients = {s: g[0, -tree.n_active :] for s, g in zip(seen, found, strict=True)}
+                gradients = {s: g[0, -forest.n_active :] for s, g in zip(seen, found, strict=True)}
                 slopes = by_component({site: changes[site] * gradients[site] for site in seen})
                 is_divergence = sweep.metric == "kl"
                 estimates += slopes**2 / (2 * len(objectives)) if is_divergence else slopes
             sizes += by_component({site: change**2 for site, change in changes.items()})
-            advance(len(tree.rows))
-    return estimates, sizes
+            advance(len(forest.rows))
+    return processes.summed(estimates), processes.summed(sizes)
 
 
-def _objectives(sweep: Sweep, tree: Tree, final: Final) -> Iterator[Float[Tensor, ""]]:
+def _objectives(sweep: Sweep, forest: Forest, final: Final) -> Iterator[Float[Tensor, ""]]:
     model = sweep.model
     if sweep.metric != "kl":
-        total = scorer(model, tree, sweep.metric, final)(final).sum()
+        total = scorer(model, forest, sweep.metric, final)(final).sum()
         if not total.requires_grad:
             raise InputError("`top` ranks by gradient, and this metric has none.")
         yield total
         return
     # KL is flat at the base run. Its curvature is the Fisher information, so the squared slope
     # of a random mix of log-probabilities, weighted like this, averages twice the divergence.
-    nodes, _ = read_nodes(model, tree)
+    nodes, _ = read_nodes(model, forest)
     log_probabilities = model.unembed(final[0, nodes]).float().log_softmax(dim=-1)
-    generator = torch.Generator().manual_seed(tree.rows[0])
+    generator = torch.Generator().manual_seed(forest.rows[0])
     for _ in range(_DIVERGENCE_DRAWS):
         mix = torch.randn(log_probabilities.shape, generator=generator).to(model.device)
         yield (mix * (log_probabilities.detach() / 2).exp() * log_probabilities).sum()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from layerscope.data.tables import Row
 from layerscope.lens.causal.sweep.engine import Sweep
-from layerscope.lens.causal.sweep.tree import Branch, Example
+from layerscope.lens.causal.sweep.forest import Branch, Example
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError
 

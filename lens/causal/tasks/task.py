@@ -19,8 +19,8 @@ from layerscope.data.public import PUBLIC_TASKS
 from layerscope.data.sources import is_on_hub
 from layerscope.data.spacing import occurrences
 from layerscope.data.tables import Row, Table, is_path, read_rows, source_name
+from layerscope.lens.causal.sweep.forest import Branch, Example
 from layerscope.lens.causal.sweep.metrics import Metric
-from layerscope.lens.causal.sweep.tree import Branch, Example
 from layerscope.lens.positions import NAMED_POSITIONS, Positions, check_positions, select_positions
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_pairing, check_range, excerpt

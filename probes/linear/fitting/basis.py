@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from layerscope.models.devices import in_float64
 from layerscope.models.products import linear
 
 _ROWS_AT_ONCE, _BLOCK = 2048, 256
@@ -69,6 +70,7 @@ def _lower_gram(features: Float[Tensor, "item feature"]) -> Float[Tensor, "featu
 
 
 def _eigen(matrix: Float[Tensor, "n n"]) -> tuple[Float[Tensor, "axis"], Float[Tensor, "axis n"]]:
-    values, vectors = torch.linalg.eigh(matrix.cpu())  # MPS has none
+    """A GPU's float32 solver would blur the small variances."""
+    values, vectors = torch.linalg.eigh(matrix if matrix.is_cpu else in_float64(matrix))
     kept = values > _NEGLIGIBLE * values[-1:]
-    return values[kept].to(matrix.device), vectors.T[kept].to(matrix.device)
+    return values[kept].to(matrix), vectors.T[kept].to(matrix)

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from layerscope.models.devices import in_float64
+
 from .basis import Affine, Basis
 
 _ALPHAS = [10 ** (power / 2) for power in range(-6, 15)]
@@ -81,10 +83,11 @@ class Eraser(NamedTuple):
 
 def leace(basis: Basis, directions: Float[Tensor, "label feature"]) -> Eraser:
     """The least change after which all labels have the same mean (Belrose et al. 2023)."""
-    whiten = (basis.axes / basis.scaling.spread / basis.variances.sqrt()[:, None]).cpu().double()
-    whitened = directions.cpu().double() @ whiten.T
+    whiten = in_float64(basis.axes / basis.scaling.spread / basis.variances.sqrt()[:, None])
+    whitened = in_float64(directions) @ whiten.T
     left, sizes, right = torch.linalg.svd(whitened, full_matrices=False)
     # The labels' deviations balance, so the last of their dimensions is only rounding.
-    kept = (torch.arange(len(sizes)) < max(1, len(directions) - 1)) & (sizes > 1e-4 * sizes[:1])
+    kept = sizes > 1e-4 * sizes[:1]
+    kept[max(1, len(directions) - 1) :] = False
     read = left[:, kept] / sizes[kept] @ right[kept] @ whiten
-    return Eraser(basis.scaling.mean.cpu(), read.float(), directions.cpu())
+    return Eraser(basis.scaling.mean.cpu(), read.float().cpu(), directions.cpu())

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from layerscope.models.devices import in_float64
 from layerscope.models.products import linear
 
 from .basis import Basis
@@ -82,7 +83,7 @@ class LogisticFitter:
         def evaluate(weights: Weights, logits: Logits) -> tuple[float, Logits]:
             logs = logits.log_softmax(dim=0)
             # Summed in float64, or the last steps' gains would be lost in rounding.
-            fit, size = (t.cpu().double() for t in (logs.gather(0, labels), penalty * weights**2))
+            fit, size = in_float64(logs.gather(0, labels)), in_float64(penalty * weights**2)
             loss = size.sum() / 2 - fit.mean()
             return float(loss), logs.clamp_(min=-40).exp_()  # subnormal numbers are slow
 
@@ -153,12 +154,12 @@ class _Memory:
                 self._steps.append((move, turn, product))
         self._last, rest, shares = now, (gradient - gradient.mean(dim=0)).flatten(), []
         for move, turn, product in reversed(self._steps):
-            shares.append(float(move @ rest) / product)
-            rest.sub_(turn, alpha=shares[-1])
+            shares.append(move @ rest / product)
+            rest.addcmul_(turn, shares[-1], value=-1)
         direction = guess(rest)
         if self._steps:
             _, turn, product = self._steps[-1]
-            direction *= product / max(float(turn @ guess(turn)), 1e-30)
+            direction *= product / (turn @ guess(turn)).clamp(min=1e-30)
         for move, turn, product in self._steps:
-            direction.add_(move, alpha=shares.pop() - float(turn @ direction) / product)
+            direction.addcmul_(move, shares.pop() - turn @ direction / product)
         return direction.view_as(weights)

@@ -24,7 +24,7 @@ class _Serving(InWorkspace):
     ] = None
     revision: Revision = None
     device: Device = None
-    dtype: Dtype = "float32"
+    dtype: Dtype = None
 
     def serve(self) -> None:
         name = self.model and model_name(self.model, self.revision)
@@ -57,7 +57,7 @@ def index(options: IndexOptions, loading: Loading, results: Results) -> None:
     """Find every neuron's top examples in a corpus. If interrupted, run it again to resume."""
     output = results.output()
     table = output.run(ls.index, loading.load(), options, distributed=True)
-    output.show(table, rank_by=table.get("maximum"))
+    output.show(table, rank_by=table["maximum"])
 
 
 @command

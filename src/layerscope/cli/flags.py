@@ -19,7 +19,10 @@ _of_model = partial(Flag, panel=MODEL_PANEL)
 _of_results = partial(Flag, panel="Results")
 
 Revision = Annotated[str | None, _of_model("A hub branch, tag or commit, such as step1000.")]
-Dtype = Annotated[str, _of_model("float32, bfloat16 or float16.")]
+Dtype = Annotated[
+    str | None,
+    _of_model("float32, bfloat16 or float16.", shown="float32; on CUDA, the checkpoint's"),
+]
 
 
 @dataclass
@@ -35,15 +38,15 @@ class ModelName:
 @dataclass
 class Loading(ModelName):
     device: Device = None
-    dtype: Dtype = "float32"
+    dtype: Dtype = None
 
     def load(self) -> "ls.Decoder":
         return ls.load(self.model, revision=self.revision, device=self.device, dtype=self.dtype)
 
     def load_without_weights(self) -> "ls.Decoder":
-        from layerscope.models.checkpoints.loading import pick_device
+        from layerscope.models.checkpoints.placing import pick_devices
 
-        pick_device(self.device)  # one that is absent is refused, as by every other command
+        pick_devices(self.device)  # one that is absent is refused, as by every other command
         return replace(self, device="meta").load()
 
 

@@ -20,7 +20,7 @@ def ablate(options: AblateOptions, off: SwitchedOff, loading: Loading, results: 
     import pandas as pd
 
     output = results.output()
-    table = output.run(ls.ablate, loading.load(), options, edits=off.edits())
+    table = output.run(ls.ablate, loading.load(), options, edits=off.edits(), distributed=True)
     output.show(table, rank_by=table["effect"].abs())
     if options.metric == "task" and not options.corpus and not results.json:
         log.info("A negative effect means that the answer needs the component.")
@@ -33,7 +33,7 @@ def ablate(options: AblateOptions, off: SwitchedOff, loading: Loading, results: 
 def patch(options: PatchOptions, off: SwitchedOff, loading: Loading, results: Results) -> None:
     """Patch activations. The effect is 0 at the corrupted run's score and 1 at the clean run's."""
     output = results.output()
-    table = output.run(ls.patch, loading.load(), options, edits=off.edits())
+    table = output.run(ls.patch, loading.load(), options, edits=off.edits(), distributed=True)
     unchanged = 1 if options.direction == "corrupt" else 0
     output.show(table, rank_by=(table["effect"] - unchanged).abs())
 

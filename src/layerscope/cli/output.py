@@ -70,12 +70,12 @@ class Output:
             self.show(error.table)
             self._export(error.table)
             raise
+        if table.columns.empty:  # under torchrun, only the first process has the result
+            sys.exit(0)
         self._export(table)
         return table
 
     def _export(self, table: pd.DataFrame) -> None:
-        if _is_left_to_another_process(table):
-            return
         if self.json:
             print(as_json(table))
         try:
@@ -106,7 +106,7 @@ class Output:
 
     def show(self, table: pd.DataFrame, rank_by: Strength = None) -> None:
         """Print for people. Of a long table, they see the first rows by `rank_by`."""
-        if self.json or _is_left_to_another_process(table):
+        if self.json:
             return
         n_shown = max(_ROWS_SHOWN, table.attrs.get("options", {}).get("top") or 0)
         if "confirmed" in table:
@@ -117,11 +117,6 @@ class Output:
             _print_table(table.loc[rank_by.nlargest(n_shown).index])
         if rank_by is not None and len(table) > n_shown:
             log.info("The strongest %d of %d rows. --out and --json give all.", n_shown, len(table))
-
-
-def _is_left_to_another_process(table: pd.DataFrame) -> bool:
-    """Under torchrun, only the first process has the result."""
-    return table.columns.empty
 
 
 def _print_by_standing(table: pd.DataFrame, n_shown: int) -> None:

@@ -47,6 +47,7 @@ class SweepOptions(shared.TaskOptions, shared.EditedOptions):
         str | None, Flag("The column of corrupted prompts.", shown="corrupted", panel=TASK_PANEL)
     ] = None
     memory_gb: _MemoryBudget = None
+    distributed: bool = False
 
     @cached_property
     def component_names(self) -> list[str]:

@@ -30,7 +30,10 @@ Bos = Annotated[
     ),
 ]
 Device = Annotated[
-    str | None, Flag("cpu, cuda, cuda:N or mps.", shown="best present", panel=MODEL_PANEL)
+    str | None,
+    Flag(
+        "cpu, cuda, cuda:N, mps, or several with commas.", shown="best present", panel=MODEL_PANEL
+    ),
 ]
 Context = Annotated[int | None, Flag("Tokens in a window of a corpus, with the BOS.", shown="128")]
 MaxTokens = Annotated[int | None, Flag("Read only this much of the corpus.", shown="all")]

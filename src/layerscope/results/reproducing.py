@@ -55,7 +55,7 @@ def _values(manifest: Mapping[Any, Any]) -> dict[str, Any]:
     values = dict(manifest["options"]) | {"seed": manifest["seed"]}
     if origin.random_seed is not None:
         values |= {"untrained": True, "seed": origin.random_seed}
-    if kind not in ("neuron", "search") and manifest["dtype"] != "float32":
+    if kind not in ("neuron", "search"):  # the default depends on the device
         values["dtype"] = manifest["dtype"]
     if kind == "train":
         values["to"] = origin.source

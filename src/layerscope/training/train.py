@@ -15,7 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from layerscope.data.corpus import CorpusReader
 from layerscope.lens.entry import public
-from layerscope.models.checkpoints.loading import load, pick_device
+from layerscope.models.checkpoints.loading import load
+from layerscope.models.checkpoints.placing import pick_device
 from layerscope.models.checkpoints.saving import checkpoint_writers
 from layerscope.models.config import Config
 from layerscope.models.decoder import INITIAL_STD, Decoder

@@ -1,19 +1,16 @@
 """The processes that `torchrun` started. Only tensors pass between them: nothing is pickled."""
 
 import atexit
-import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch import distributed
+from jaxtyping import Float
+from torch import Tensor, distributed
 
 from layerscope.models.errors import InputError
-
-from .statistics import LayerStatistics
 
 # A fast process waits for the slowest one's whole share. One that dies closes its connections.
 _PATIENCE = timedelta(days=14)
@@ -33,34 +30,34 @@ class Processes:
             everyone = [own.clone() for _ in range(self.size)]
             distributed.all_gather(everyone, own, self.group)
             if any(not other.equal(own) for other in everyone):
-                raise InputError("The processes differ in their weights, corpus or options.")
+                raise InputError("The processes differ in their weights, data or options.")
 
-    def merge(self, statistics: LayerStatistics) -> None:
-        """The first process takes in the others' statistics, in the order of their shares."""
-        if self.rank:
-            for tensor in statistics.state().values():
-                distributed.send(tensor.cpu(), 0, self.group)
-            return
-        for rank in range(1, self.size):
-            later = copy.deepcopy(statistics)
-            for tensor in later.state().values():
-                received = tensor.cpu()
-                distributed.recv(received, rank, self.group)
-                tensor.copy_(received)
-            statistics.merge(later)
+    def summed(self, values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+        """Over all processes, and for each of them."""
+        if self.size > 1:
+            distributed.all_reduce(values, group=self.group)
+        return values
+
+    def send_to_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            distributed.send(tensor.cpu(), 0, self.group)
+
+    def receive(self, rank: int, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            received = tensor.cpu()
+            distributed.recv(received, rank, self.group)
+            tensor.copy_(received)
 
     def wait(self) -> None:
         if self.size > 1:
             distributed.barrier(self.group)
 
 
-@contextmanager
-def joined_processes(is_wanted: bool) -> Iterator[Processes]:
-    """Gloo serves GPUs too: the statistics cross once, at the end."""
+def joined_processes(is_wanted: bool) -> Processes:
+    """Gloo serves GPUs too: results cross once, at the end."""
     is_launched = os.environ.keys() >= _TORCHRUN_VARIABLES and os.environ["WORLD_SIZE"] != "1"
     if not (is_wanted and (is_launched or distributed.is_initialized())):
-        yield Processes()
-        return
+        return Processes()
     # The default group stays, since making it twice in one process can hang.
     if not distributed.is_initialized():
         try:
@@ -68,8 +65,8 @@ def joined_processes(is_wanted: bool) -> Iterator[Processes]:
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"The other processes of WORLD_SIZE={os.environ['WORLD_SIZE']} did not join. To "
-                "index alone, unset that variable."
+                "work alone, unset that variable."
             ) from error
         atexit.register(distributed.destroy_process_group)
     group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    yield Processes(distributed.get_rank(), distributed.get_world_size(), group)
+    return Processes(distributed.get_rank(), distributed.get_world_size(), group)

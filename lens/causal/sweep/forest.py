@@ -1,7 +1,8 @@
-"""Packing prompts and their answers into prefix trees, so that shared tokens run once."""
+"""Packing prompts and their answers into prefix trees, so that shared tokens run once, and the
+trees into forests that run in one pass."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from layerscope.models.decoder import Decoder
 
 from .standing import StandingEdits
+from .tiles import Trees
 
 # Attention inside a tree is dense, so its share of the work grows with the tree.
 _NODES_PER_TREE = 192
@@ -41,6 +43,7 @@ class Example:
 
 
 class _Node(NamedTuple):
+    tree: int
     parent: int
     token: int
     position: int
@@ -63,21 +66,39 @@ class Path(NamedTuple):
 class Layout:
     """Nodes as tensors, in the order given."""
 
-    def __init__(self, model: Decoder, nodes: list[_Node], order: list[int]) -> None:
-        visible = np.eye(len(nodes), dtype=bool)
-        for number, node in enumerate(nodes):
-            if node.parent >= 0:
-                visible[number] |= visible[node.parent]
-        self.visible = torch.from_numpy(visible[np.ix_(order, order)])[None].to(model.device)
+    def __init__(
+        self, model: Decoder, nodes: list[_Node], order: list[int], standing: StandingEdits | None
+    ) -> None:
         ordered = [nodes[number] for number in order]
-        columns = torch.tensor([node[1:7] for node in ordered], device=model.device).T
-        self.ids, self.positions, self.regimes = columns[:3, None]
-        self.edited, self.sources = columns[3].bool(), columns[4]
-        self.marks = columns[5, None]
+        self.standing, self.trees = standing, _trees_of(nodes, order)
+        columns = torch.tensor([node[2:8] for node in ordered]).T
+        self.regimes = columns[2, None]
+        ids, positions, _, edited, self.sources, marks = columns.to(model.device, non_blocking=True)
+        self.ids, self.positions, self.marks = ids[None], positions[None], marks[None]
+        self.edited = edited.bool()
         self.noise = {number: node.noise for number, node in enumerate(ordered) if node.noise}
 
 
-class Tree:
+def _trees_of(nodes: list[_Node], order: list[int]) -> Trees:
+    places: dict[int, list[int]] = defaultdict(list)
+    columns = {}
+    for place, number in enumerate(order):
+        columns[number] = len(places[nodes[number].tree])
+        places[nodes[number].tree].append(place)
+    numbering = {tree: row for row, tree in enumerate(places)}
+    widest = max(map(len, places.values()))
+    members = np.array([own + [-1] * (widest - len(own)) for own in places.values()])
+    positions = np.array([nodes[number].position for number in order])[members]
+    visible = np.zeros((*members.shape, widest), bool)
+    for number, node in enumerate(nodes):  # a parent comes before its children
+        own = visible[numbering[node.tree]]
+        if node.parent >= 0:
+            own[columns[number]] = own[columns[node.parent]]
+        own[columns[number], columns[number]] = True
+    return Trees(members, positions, visible)
+
+
+class Forest:
     """The nodes that no edit reaches come first, and the scored ones last."""
 
     def __init__(self, standing: StandingEdits | None) -> None:
@@ -85,8 +106,10 @@ class Tree:
         self.rows: list[int] = []
         self.n_read: list[int] = []
         self.paths: list[Path] = []
+        self.widest = 0  # the number of nodes in the largest tree
         self._nodes: dict[_Node, int] = {}
         self._donor_nodes: dict[_Node, int] = {}
+        self._n_trees, self._n_before_this_tree = 0, 0
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -102,6 +125,16 @@ class Tree:
             self.paths.append(Path(len(self.rows), weight, walked[fed][first:], tokens))
         self.rows.append(row)
         self.n_read.append(n_read)
+        self.widest = max(self.widest, len(self) - self._n_before_this_tree)
+
+    def end_tree_if_over(self, n_nodes: int) -> bool:
+        if is_over := len(self) - self._n_before_this_tree >= n_nodes:
+            self._n_trees, self._n_before_this_tree = self._n_trees + 1, len(self)
+        return is_over
+
+    def has_room(self, n_nodes: int) -> bool:
+        """For one more tree. Attention fills each up to the widest."""
+        return (self._n_trees + 1) * self.widest <= n_nodes
 
     def _walk(self, model: Decoder, example: Example, continuation: list[int]) -> list[int]:
         ids = example.prompt + continuation
@@ -113,7 +146,14 @@ class Tree:
             donor_ids = example.donor + continuation
             donor_regime, path = model.config.rotary.regime(len(donor_ids)), [-1]
             for position, token in enumerate(donor_ids):
-                node = _Node(path[-1], token, position, donor_regime, mark=donor_marks[position])
+                node = _Node(
+                    self._n_trees,
+                    path[-1],
+                    token,
+                    position,
+                    donor_regime,
+                    mark=donor_marks[position],
+                )
                 path.append(self._donor_nodes.setdefault(node, len(self._donor_nodes)))
             # Prompts are aligned at their ends. A shorter donor repeats its first token of text.
             shift = len(donor_ids) - len(ids)
@@ -134,14 +174,24 @@ class Tree:
             seed = example.noise.get(position)
             noise = None if seed is None else (seed, example.noise_scale)
             source = sources[position] if edited else 0
-            node = _Node(path[-1], token, position, regime, edited, source, marks[position], noise)
+            node = _Node(
+                self._n_trees,
+                path[-1],
+                token,
+                position,
+                regime,
+                edited,
+                source,
+                marks[position],
+                noise,
+            )
             path.append(self._nodes.setdefault(node, len(self._nodes)))
         return path[1:]
 
     def _marks_of(self, prompt: list[int]) -> Sequence[int] | Mapping[int, int]:
         return self.standing.marks_of(prompt) if self.standing else defaultdict(int)
 
-    def close(self, model: Decoder) -> "Tree":
+    def close(self, model: Decoder) -> "Forest":
         nodes = list(self._nodes)
         scored = {number for path in self.paths for number in path.nodes}
         reached: list[bool] = []
@@ -152,20 +202,28 @@ class Tree:
         self.n_active = sum(reached[number] or number in scored for number in order)
         among_scored = {number: at for at, number in enumerate(order[-self.n_scored :])}
         self.paths = [p._replace(nodes=[among_scored[n] for n in p.nodes]) for p in self.paths]
-        self.layout = Layout(model, nodes, order)
+        self.layout = Layout(model, nodes, order, self.standing)
+        self.is_edited = any(reached)
         donors = list(self._donor_nodes)
-        self.donors = Layout(model, donors, list(range(len(donors)))) if donors else None
+        in_order = list(range(len(donors)))
+        self.donors = Layout(model, donors, in_order, self.standing) if donors else None
         return self
 
 
 def pack(
-    model: Decoder, examples: Sequence[Example], standing: StandingEdits | None
-) -> Iterator[Tree]:
-    tree = Tree(standing)
-    for row in sorted(range(len(examples)), key=lambda row: examples[row].prompt):
-        tree.add(model, row, examples[row])
-        if len(tree) >= _NODES_PER_TREE:
-            yield tree.close(model)
-            tree = Tree(standing)
-    if tree.rows:
-        yield tree.close(model)
+    model: Decoder,
+    examples: Sequence[Example],
+    rows: Iterable[int],
+    standing: StandingEdits | None,
+    n_nodes: int = 0,
+    n_fitting: int = _NODES_PER_TREE,
+) -> Iterator[Forest]:
+    """Forests of about `n_nodes`, and of at least one tree. That ends once it has `n_fitting`."""
+    forest, tree_size = Forest(standing), min(_NODES_PER_TREE, n_fitting)
+    for row in sorted(rows, key=lambda row: examples[row].prompt):
+        forest.add(model, row, examples[row])
+        if forest.end_tree_if_over(tree_size) and not forest.has_room(n_nodes):
+            yield forest.close(model)
+            forest = Forest(standing)
+    if forest.rows:
+        yield forest.close(model)
