@@ -111,7 +111,9 @@ class Continuation:
         if self._hooks:
             call.hook = self._hooks.hook(call.positions, is_past_prompts=is_past_prompts)
             call.sites = self._hooks.sites
-        return self._model.run_layers(self._model.embed(ids, call), call)
+        final = self._model.run_layers(self._model.embed(ids, call), call)
+        call.context = None  # a cycle through it would hold the cache until the next collection
+        return final
 
     def _can_be_graphed(self, n_steps: int) -> bool:
         """A replay runs no Python, and moves nothing between devices."""
@@ -124,6 +126,8 @@ class Continuation:
             and (self._hooks is None or self._hooks.is_tokenwise)
             and not model.has_torch_hooks()
             and all(each.is_grouped() for each in experts)
+            # Elsewhere a grouped product asks the host where its groups end.
+            and (not experts or torch.cuda.get_device_capability(model.device)[0] in (9, 10))
         )
 
 

@@ -1,7 +1,8 @@
 """What differs between a processor and a GPU."""
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 _LARGER_ON_A_GPU = 16
@@ -26,3 +27,8 @@ def free_bytes(device: torch.device) -> int:
 def in_float64(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """On their own device, unless that is MPS, which has no such type."""
     return (values.cpu() if values.is_mps else values).double()
+
+
+def sent(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
+    """On the device. CUDA takes its own copy of them, so the host need not wait for it."""
+    return torch.as_tensor(values).contiguous().to(device, non_blocking=device.type == "cuda")

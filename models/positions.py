@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from .config import Rotary
+from .devices import sent
 
 
 def sinusoids(
@@ -29,7 +30,7 @@ def rotation_table(
     rotated, device = int(head_width * rotary.fraction), positions.device
     frequencies = _frequencies_on(device, rotary, rotated, *distinct.tolist())
     if len(distinct) > 1:
-        frequencies = frequencies[which.to(device, non_blocking=True)]
+        frequencies = frequencies[sent(which, device)]
     angles = positions[..., None, None] * frequencies[..., None, :]
     cos, sin = rotary.amplitude * angles.cos(), rotary.amplitude * angles.sin()
     return torch.stack([torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)])

@@ -16,6 +16,7 @@ from layerscope.lens.inspection.weights import output_vectors
 from layerscope.lens.selecting import Components, Numbers
 from layerscope.models.call import Activations, Hook
 from layerscope.models.decoder import Residual
+from layerscope.models.devices import sent
 from layerscope.models.layers import widened
 from layerscope.models.sites import Site
 
@@ -76,9 +77,8 @@ class EditBatch:
         self._targets: dict[Site, list[_Targets]] = defaultdict(list)
         for alike in sets.members.by_layer_and_kind():
             rows = owners[alike.numbers]
-            indices = torch.from_numpy(np.vstack([rows, alike.units]))
-            on_device = indices.to(base.model.device, non_blocking=True)
-            self._targets[alike.site].append(_Targets(alike.kind, rows, on_device))
+            indices = sent(np.vstack([rows, alike.units]), base.model.device)
+            self._targets[alike.site].append(_Targets(alike.kind, rows, indices))
         self._shortcuts = {site: to for site in self._targets if (to := self._shortcut(site))}
 
     def run(self) -> Residual:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from layerscope.models.decoder import Decoder
+from layerscope.models.devices import sent
 
 from .standing import StandingEdits
 from .tiles import Trees
@@ -73,7 +74,7 @@ class Layout:
         self.standing, self.trees = standing, _trees_of(nodes, order)
         columns = torch.tensor([node[2:8] for node in ordered]).T
         self.regimes = columns[2, None]
-        ids, positions, _, edited, self.sources, marks = columns.to(model.device, non_blocking=True)
+        ids, positions, _, edited, self.sources, marks = sent(columns, model.device)
         self.ids, self.positions, self.marks = ids[None], positions[None], marks[None]
         self.edited = edited.bool()
         self.noise = {number: node.noise for number, node in enumerate(ordered) if node.noise}

@@ -16,6 +16,7 @@ from layerscope.lens.checkpointing import Checkpoint
 from layerscope.lens.processes import Processes
 from layerscope.lens.selecting import Numbers
 from layerscope.models.decoder import Decoder
+from layerscope.models.devices import sent
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,7 @@ class Tally:
 
     def enter(self, edits: Numbers, rows: Numbers, scores: Float[Tensor, "_edit _row"]) -> None:
         is_new = self.is_left[np.ix_(edits, rows)]
-        edit_index, row_index, where = (
-            torch.from_numpy(each).to(scores.device, non_blocking=True)
-            for each in (edits[:, None], rows, is_new)
+        edit_index, row_index, where = (sent(each, scores.device) for each in (edits[:, None], rows, is_new)
         )
         entered = self.scores[edit_index, row_index]
         self.scores[edit_index, row_index] = torch.where(where, scores.float(), entered)

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from layerscope.models.call import Attend, Heads, Mask
+from layerscope.models.devices import sent
 
 _FEWEST_QUERIES = 16  # in a tile that has fixed nodes
 _MOST_GATHERINGS_KEPT = 8
@@ -108,7 +109,7 @@ class Tiles:
             masks.append(sees | ~is_query[:, :, None])  # a query that saw nothing would give NaN
         tree_of, slot_of = np.argwhere(is_query)[queries[is_query].argsort()].T
         arrays = (queries, *numbers, *masks, tree_of, slot_of)
-        return _Tile(*(torch.from_numpy(a).to(self._device, non_blocking=True) for a in arrays))
+        return _Tile(*(sent(array, self._device) for array in arrays))
 
     def _gathering(self, tile: _Tile, n_copies: int) -> _Gathering:
         n_trees, n_slots = tile.queries.shape
