@@ -1,6 +1,5 @@
 """Applying edits to the activations of given prompts."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,17 +9,14 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from layerscope.data.corpus import CorpusReader, window_length
-from layerscope.data.corpus_files import names_a_file
-from layerscope.data.prompts import Prompts, Sequences, encode_prompts
+from layerscope.data.prompts import Sequences
 from layerscope.models.call import Activations, Hook
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError
 from layerscope.models.sites import AXES, Site, feature_axes
-from layerscope.results.workspace import Location
 
 from .edits import Edit, Edits, Mean, WithValue, listed_edits
-from .means import POOLED, Means, read_reference, site_means
+from .means import POOLED, Means, site_means
 from .positions import check_positions, select_positions
 
 Indices = Int[Tensor, "_batch _position"]
@@ -126,18 +122,12 @@ def _means_by_edit(
             sharing[id(each.change.reference)].append(each)
     found: dict[Edit, Means] = {}
     for key, reference in references.items():
-        ids = prompts if reference is None else _reference_ids(model, reference, bos)
+        from .references import reference_ids  # its readers would slow down a first `ls.run`
+
+        ids = prompts if reference is None else reference_ids(model, reference, bos)
         sites = {site for each in sharing[key] for site, _ in places[each]}
         found |= dict.fromkeys(sharing[key], site_means(model, sites, ids, prompts))
     return found
-
-
-def _reference_ids(model: Decoder, reference: Prompts | Location, bos: bool | None) -> Sequences:
-    if isinstance(reference, os.PathLike) or (
-        isinstance(reference, str) and names_a_file(reference)
-    ):
-        return read_reference(model, CorpusReader(reference), window_length(model), bos)
-    return encode_prompts(model, reference, bos)
 
 
 def _to_means(means: Means, mean_rows: Indices, site: Site, unit: tuple[int, ...]) -> _Change:

@@ -10,12 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from layerscope.data.prompts import Prompts
-from layerscope.defaults import A_MASK
+from layerscope.defaults import A_MASK, Location
 from layerscope.models.call import Activations
 from layerscope.models.config import Config
 from layerscope.models.errors import InputError
 from layerscope.models.sites import AXES, Site, SiteSpec, feature_axes, find_sites
-from layerscope.results.workspace import Location
 
 from .components import find_component
 from .positions import Positions, positions_name

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 
-from layerscope.data.corpus import CorpusReader
 from layerscope.data.prompts import Sequences
 from layerscope.models.call import Activations
 from layerscope.models.decoder import Decoder
@@ -20,7 +18,6 @@ from .batching import batches, tally
 from .templates import Fit, best_fit, find_templates
 
 MAX_MEANS_GB = 16
-MAX_REFERENCE_TOKENS = 20_000_000
 POOLED = 0  # the row of the mean over all positions
 
 
@@ -111,28 +108,3 @@ def _assign_rows(
     ]
     first_rows = {row: start for n, start in starts.items() for row in templates[n].members}
     return rows, first_rows, n_rows
-
-
-def read_reference(
-    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
-) -> list[list[int]]:
-    """Prompts are often saved one to a line, which in a corpus would run on as one paragraph."""
-    if reader.documents == "auto" and reader.has_text_files:
-        lines = _windows(model, replace(reader, documents="lines"), context, bos)
-        if find_templates(lines):
-            return lines
-    return _windows(model, reader, context, bos)
-
-
-def _windows(
-    model: Decoder, reader: CorpusReader, context: int, bos: bool | None
-) -> list[list[int]]:
-    sequences, n_tokens = [], 0
-    for window in reader.windows(model, context, bos):
-        sequences.append(window.ids)
-        if (n_tokens := n_tokens + len(window.ids)) > MAX_REFERENCE_TOKENS:
-            raise InputError(
-                f"The reference has over {MAX_REFERENCE_TOKENS:,} tokens. A mean needs far fewer: "
-                "give a part of it."
-            )
-    return sequences

@@ -7,25 +7,22 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from layerscope.data.prompts import Prompts, Sequences, encode_prompts, pad, spelling_of, text_of
+from layerscope.data.prompts import Prompts, Sequences, encode_prompts, pad
 from layerscope.models.call import Activations
 from layerscope.models.config import Config
 from layerscope.models.decoder import Decoder, Residual
 from layerscope.models.errors import InputError, check_range
 from layerscope.models.sites import AXES, Site, SiteSpec, find_sites, n_features
 from layerscope.models.watching import write_marks
-from layerscope.options.inspecting import OnePromptOptions
-from layerscope.results.workspace import describe, finish
 
 from .components import Layers, find_layers
 from .editing import Editor
-from .edits import Edits, edit_options
+from .edits import Edits
 from .entry import takes_any_model
 
 MAX_RUN_GB = 16
@@ -232,15 +229,3 @@ def _without_padding(site: Site, tensor: Activations, mask: Tensor) -> Activatio
     """Always a copy, so that later in-place work cannot reach a record."""
     real = mask[:, None] if site.position_axis == 2 else mask
     return torch.where(real.reshape(*real.shape, *[1] * (tensor.ndim - real.ndim)), tensor, 0)
-
-
-def finish_reading(
-    kind: str, table: pd.DataFrame, result: Run, options: OnePromptOptions, **settled: object
-) -> pd.DataFrame:
-    """File a table that was read from the run of one prompt."""
-    model, ids = result.model, result.ids[0].tolist()
-    text = text_of(model, options.prompt, ids, options.bos)
-    recorded = options.recorded(prompt=text, **settled, **edit_options(options.edits))
-    manifest = describe(kind, model, "", ids, recorded)
-    manifest |= spelling_of(model, [text], [ids], options.bos)
-    return finish(table, manifest, model, options.workspace)

@@ -29,6 +29,8 @@ def in_float64(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     return (values.cpu() if values.is_mps else values).double()
 
 
-def sent(values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:
+def sent(
+    values: Shaped[Tensor | np.ndarray, "*shape"], device: torch.device
+) -> Shaped[Tensor, "*shape"]:
     """On the device. CUDA takes its own copy of them, so the host need not wait for it."""
     return torch.as_tensor(values).contiguous().to(device, non_blocking=device.type == "cuda")

@@ -136,7 +136,7 @@ def test_one_huge_line_is_refused_before_it_is_tokenised(command, line):
         ("attention Hello-there-you --head L0H0", "lens.recording.MAX_TABLE_ROWS", "a position"),
         (
             "ablate L0H0 --task task.csv --mode mean --reference corpus.txt",
-            "lens.means.MAX_REFERENCE_TOKENS",
+            "lens.references.MAX_REFERENCE_TOKENS",
             "over 20 tokens",
         ),
     ],

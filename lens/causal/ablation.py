@@ -12,8 +12,9 @@ from jaxtyping import Float
 from layerscope.data.corpus import CorpusReader, window_length
 from layerscope.lens.components import Component
 from layerscope.lens.entry import experiment
-from layerscope.lens.means import has_mean, read_reference
+from layerscope.lens.means import has_mean
 from layerscope.lens.positions import positions_name
+from layerscope.lens.references import read_reference
 from layerscope.lens.selecting import Components, find_components
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_choice, check_pairing, check_range

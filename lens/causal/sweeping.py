@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import pandas as pd
 
 from layerscope.data.prompts import Sequences
+from layerscope.defaults import FROM_PYTHON
 from layerscope.lens.edits import edit_options
 from layerscope.lens.positions import positions_name
 from layerscope.lens.processes import joined_processes
 from layerscope.models.decoder import Decoder
 from layerscope.options.causal import AblateOptions, PatchOptions
-from layerscope.results.reproducing import FROM_PYTHON
 from layerscope.results.workspace import Manifest, Workspace, describe, finish
 
 from .sweep.engine import Sweep

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from safetensors import SafetensorError, safe_open
 
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, Location
 from layerscope.lens.components import Component, Layers, find_layers
 from layerscope.lens.units import Units, find_unit
 from layerscope.models.config import Config
@@ -18,7 +18,7 @@ from layerscope.models.vocabulary import Vocabulary
 from layerscope.options.declaring import with_options
 from layerscope.options.indexing import NeuronOptions
 from layerscope.results.identifying import identify
-from layerscope.results.workspace import Location, Manifest, Result, Workspace
+from layerscope.results.workspace import Manifest, Result, Workspace
 
 from . import layout
 

@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, Location
 from layerscope.lens.units import Units
 from layerscope.models.errors import InputError, check_range, check_text, excerpt
 from layerscope.models.tokenizer import whole_characters
 from layerscope.options.declaring import with_options
 from layerscope.options.indexing import SearchOptions
-from layerscope.results.workspace import Location
 
 from .all_neurons import AllNeurons
 from .reading import NeuronIndex, index_with, open_indexes

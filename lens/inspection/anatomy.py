@@ -6,13 +6,14 @@ from itertools import groupby
 
 import pandas as pd
 
+from layerscope.defaults import Location
 from layerscope.models.checkpoints.loading import AnyModel, as_decoder
 from layerscope.models.config import Config
 from layerscope.models.decoder import Decoder
 from layerscope.models.sites import AXES, Site, feature_axes, layers_with
 from layerscope.options.declaring import with_options
 from layerscope.options.inspecting import TokensOptions
-from layerscope.results.workspace import Location, describe, finish
+from layerscope.results.workspace import describe, finish
 
 
 def info(model: AnyModel, *, workspace: Location | None = None) -> pd.DataFrame:

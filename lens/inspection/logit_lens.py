@@ -5,12 +5,13 @@ import torch
 
 from layerscope.lens.components import find_layers
 from layerscope.lens.entry import experiment
-from layerscope.lens.recording import check_rows, finish_reading, run
+from layerscope.lens.recording import check_rows, run
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_range
 from layerscope.options.declaring import with_options
 from layerscope.options.inspecting import LensOptions
 
+from .filing import finish_reading
 from .weights import largest
 
 _ROWS_AT_ONCE = 128

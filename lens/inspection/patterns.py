@@ -9,12 +9,14 @@ from torch import Tensor
 from layerscope.lens.components import find_head
 from layerscope.lens.edits import listed_edits
 from layerscope.lens.entry import experiment
-from layerscope.lens.recording import Run, check_rows, finish_reading, run
+from layerscope.lens.recording import Run, check_rows, run
 from layerscope.lens.selecting import components_of
 from layerscope.models.call import visible_keys
 from layerscope.models.decoder import Decoder
 from layerscope.options.declaring import with_options
 from layerscope.options.inspecting import AttentionOptions
+
+from .filing import finish_reading
 
 
 @experiment

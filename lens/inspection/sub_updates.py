@@ -7,7 +7,7 @@ from torch import Tensor
 
 from layerscope.lens.components import find_layers
 from layerscope.lens.entry import experiment
-from layerscope.lens.recording import finish_reading, run
+from layerscope.lens.recording import run
 from layerscope.lens.units import Units
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import check_range
@@ -15,6 +15,7 @@ from layerscope.models.ffn import MixtureOfExperts
 from layerscope.options.declaring import with_options
 from layerscope.options.inspecting import SubUpdatesOptions
 
+from .filing import finish_reading
 from .weights import largest, layer_values, value_norms
 
 _TOKENS_SHOWN = 3

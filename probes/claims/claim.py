@@ -14,6 +14,7 @@ from torch import Tensor
 from layerscope.data.corpus import Corpus, CorpusReader
 from layerscope.data.labelled.passages import SAMPLES
 from layerscope.data.public import fetch
+from layerscope.defaults import Location
 from layerscope.models.decoder import Decoder
 from layerscope.models.origin import Identity
 from layerscope.options.studies import MemoryOptions, RolesOptions
@@ -23,7 +24,7 @@ from layerscope.results import charts
 from layerscope.results.intervals import Estimate, mean_of
 from layerscope.results.report import Figure
 from layerscope.results.verdicts import NOT_APPLICABLE, Finding
-from layerscope.results.workspace import Location, Workspace, dtype_name
+from layerscope.results.workspace import Workspace, dtype_name
 
 T = TypeVar("T")
 

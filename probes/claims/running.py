@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from layerscope.defaults import FROM_PYTHON, Location
 from layerscope.lens.components import parse_numbers
 from layerscope.lens.entry import experiment
 from layerscope.models.decoder import Decoder
@@ -19,9 +20,8 @@ from layerscope.options.declaring import with_options
 from layerscope.options.studies import ClaimsOptions
 from layerscope.results import report
 from layerscope.results.protecting import check_not_output
-from layerscope.results.reproducing import FROM_PYTHON
 from layerscope.results.verdicts import all_of
-from layerscope.results.workspace import Location, Workspace, describe, finish
+from layerscope.results.workspace import Workspace, describe, finish
 
 from . import attention, design, ffn, stream
 from .claim import Claim, Study, not_applicable

@@ -10,6 +10,7 @@ import pandas as pd
 
 from layerscope.data.labelled.reading import Reading, sampled
 from layerscope.data.tables import source_name
+from layerscope.defaults import Location
 from layerscope.lens.entry import experiment
 from layerscope.lens.units import Units
 from layerscope.models.decoder import Decoder
@@ -17,7 +18,7 @@ from layerscope.models.errors import InputError, check_pairing
 from layerscope.options.declaring import with_options
 from layerscope.options.probing import ProbeOptions
 from layerscope.results.intervals import Estimate, mean_of
-from layerscope.results.workspace import Location, Workspace, describe, finish
+from layerscope.results.workspace import Workspace, describe, finish
 
 from .collecting import Placement
 from .layerwise import Fit, Method, fit_layers

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from layerscope.data.prompts import Prompts, encode_prompts
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, FROM_PYTHON, Location
 from layerscope.lens.edits import Change, Edit
 from layerscope.lens.entry import experiment
 from layerscope.lens.positions import Positions
@@ -23,8 +23,7 @@ from layerscope.models.errors import InputError, check_choice
 from layerscope.models.sites import Site
 from layerscope.options.declaring import with_options
 from layerscope.options.probing import ApplyOptions
-from layerscope.results.reproducing import FROM_PYTHON
-from layerscope.results.workspace import Location, Result, Workspace, describe, finish
+from layerscope.results.workspace import Result, Workspace, describe, finish
 
 from .fitting.basis import Affine
 from .fitting.closed_form import Eraser

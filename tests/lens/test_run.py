@@ -1,6 +1,8 @@
 """Recording and editing."""
 
 import copy
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -245,3 +247,12 @@ def test_numbers_from_a_table_and_a_load_in_inference_mode(tiny_folder):
         for n in (one, 1)
     )
     close(given["neurons"], plain["neurons"], 0)
+
+
+def test_a_first_run_waits_for_no_library_of_tables(tiny_folder):
+    script = (
+        "import sys, layerscope as ls\n"
+        "ls.run(sys.argv[1], 'Hi', record='z', edits=ls.zero('L0H0'))\n"
+        "assert 'pandas' not in sys.modules"
+    )
+    subprocess.check_call([sys.executable, "-c", script, tiny_folder])

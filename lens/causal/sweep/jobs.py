@@ -39,7 +39,8 @@ class Tally:
 
     def enter(self, edits: Numbers, rows: Numbers, scores: Float[Tensor, "_edit _row"]) -> None:
         is_new = self.is_left[np.ix_(edits, rows)]
-        edit_index, row_index, where = (sent(each, scores.device) for each in (edits[:, None], rows, is_new)
+        edit_index, row_index, where = (
+            sent(each, scores.device) for each in (edits[:, None], rows, is_new)
         )
         entered = self.scores[edit_index, row_index]
         self.scores[edit_index, row_index] = torch.where(where, scores.float(), entered)

@@ -10,9 +10,9 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError, excerpt
 from layerscope.models.tokenizer import MAX_CHARACTERS
-from layerscope.results.workspace import Location
 
 from .sources import file_type, open_text
 from .spacing import spaced

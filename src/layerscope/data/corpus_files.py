@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from layerscope.defaults import NOTES_FILE
+from layerscope.defaults import NOTES_FILE, Location
 from layerscope.models.errors import InputError
 from layerscope.results.protecting import check_not_output
-from layerscope.results.workspace import Location, is_result_folder
+from layerscope.results.workspace import is_result_folder
 
 from . import conll
 from .formats.arrow import is_saved_dataset

@@ -5,15 +5,14 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from layerscope.defaults import FROM_PYTHON
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, excerpt
 from layerscope.models.tokenizer import whole_characters
-from layerscope.results.reproducing import FROM_PYTHON
 
 Prompts = str | Iterable[Any]  # texts, ids, or what a tokenizer of `transformers` gives
 Sequences = Sequence[Sequence[int]]
@@ -26,9 +25,8 @@ def encode_prompts(model: Decoder, prompts: Prompts, bos: bool | None = None) ->
     if isinstance(prompts, Mapping) and "input_ids" in prompts:
         return _checked_ids(model, prompts["input_ids"], prompts.get("attention_mask"))
     # Iterating these would give their keys, their columns or their bytes, or no fixed order.
-    if isinstance(prompts, Mapping | pd.DataFrame | Set | bytes) or not isinstance(
-        prompts, Iterable
-    ):
+    is_misleading = isinstance(prompts, Mapping | Set | bytes) or hasattr(prompts, "columns")
+    if is_misleading or not isinstance(prompts, Iterable):
         raise InputError(f"{_FORMS}, not a {type(prompts).__name__}.")
     texts = [prompts] if isinstance(prompts, str) else _listed(prompts)
     if not texts:

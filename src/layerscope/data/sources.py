@@ -13,9 +13,9 @@ from typing import Any
 
 import fsspec
 
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError
 from layerscope.results.protecting import check_not_output
-from layerscope.results.workspace import Location
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import pandas as pd
 
-from layerscope.results.workspace import Location
+from layerscope.defaults import Location
 
 from .cells import cell_text, is_structured, plain_value, scalar_text, written_value
 from .formats import arrow, json_rows, workbooks

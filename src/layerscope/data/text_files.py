@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from layerscope.defaults import Location
 from layerscope.models.chats import is_inside_turn, starts_chat, starts_turn
 from layerscope.models.tokenizer import MAX_CHARACTERS
-from layerscope.results.workspace import Location
 
 from .sources import open_text
 from .wrapping import joined, unwrapped

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated
 
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, Location
 
 from . import shared
 from .declaring import Flag, Options
@@ -31,13 +31,13 @@ class IndexOptions(shared.CorpusOptions, kind="index"):
     units: str = "neurons"
     reuse: bool = False
     distributed: bool = False
-    workspace: shared.Location = DEFAULT_WORKSPACE
+    workspace: Location = DEFAULT_WORKSPACE
 
 
 @dataclass(frozen=True, kw_only=True)
 class _IndexReading(Options):
     index: shared.IndexName = None
-    workspace: shared.Location = DEFAULT_WORKSPACE
+    workspace: Location = DEFAULT_WORKSPACE
 
 
 @dataclass(frozen=True)

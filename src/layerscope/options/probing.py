@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, Location
 
 from . import shared
 from .declaring import Flag, Options
@@ -59,7 +59,7 @@ class ApplyOptions(Options, kind="apply"):
     _: KW_ONLY
     probe: shared.ProbeName = None
     layer: shared.ProbeLayer = None
-    workspace: shared.Location = DEFAULT_WORKSPACE
+    workspace: Location = DEFAULT_WORKSPACE
 
 
 @dataclass(frozen=True)
@@ -72,4 +72,4 @@ class EraseOptions(shared.CorpusOptions, kind="erase"):
     ] = None
     max_tokens: Annotated[int, Flag("How much text to score.")] = 2048
     seed: shared.Seed = 0
-    workspace: shared.Location = DEFAULT_WORKSPACE
+    workspace: Location = DEFAULT_WORKSPACE

@@ -1,9 +1,10 @@
 """Options that several experiments have, singly and in groups."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TypeAlias
+
+from layerscope.defaults import Location
 
 from .declaring import Flag, Options
 
@@ -16,7 +17,6 @@ TASK_HELP = (
     "prompt and answer."
 )
 
-Location: TypeAlias = str | os.PathLike[str]
 Edits: TypeAlias = "edits.Edits"
 Seed = Annotated[int, Flag("For every random choice.")]
 Layers = Annotated["components.Layers", Flag("Such as 8-11 or 0,3.", str | None, "all")]

@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, Location
 from layerscope.models.config import Config
 
 from . import shared
 from .declaring import Flag, Options
-from .shared import Location
 
 if TYPE_CHECKING:
     from layerscope.data.corpus import Corpus

@@ -6,12 +6,12 @@ import os
 from datetime import UTC, datetime
 from typing import Any
 
-from layerscope.defaults import DEFAULT_WORKSPACE, NOTES_FILE
+from layerscope.defaults import DEFAULT_WORKSPACE, NOTES_FILE, Location
 from layerscope.models.errors import InputError
 from layerscope.models.origin import Identity
 
 from .identifying import identify
-from .workspace import FORMAT_VERSION, Location, Result, Workspace
+from .workspace import FORMAT_VERSION, Result, Workspace
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,12 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from layerscope.defaults import A_MASK
+from layerscope.defaults import A_MASK, FROM_PYTHON
 from layerscope.models.config import DEFAULT_MODEL
 from layerscope.models.origin import Origin
 from layerscope.options.declaring import FlaggedField, Options, flagged_fields
 
 from .display import visible
-
-# A manifest's field for what a Python caller gave, and no command can.
-FROM_PYTHON = "from_python"
 
 # Kinds of result whose command has another name.
 _COMMANDS = {"sub-updates": "memory", "claim": "claims"}

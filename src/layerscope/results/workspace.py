@@ -22,14 +22,13 @@ from typing import Any, Protocol, runtime_checkable
 import pandas as pd
 from safetensors import SafetensorError
 
-from layerscope.defaults import DEFAULT_WORKSPACE
+from layerscope.defaults import DEFAULT_WORKSPACE, Location
 from layerscope.models.errors import InputError
 from layerscope.models.origin import Identity, Origin
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-Location = str | os.PathLike[str]
 Manifest = dict[Any, Any]  # JSON; the keys are typed as loosely as pandas types `attrs`
 AddFiles = Callable[[Path], object]  # writes more files into a result's folder
 

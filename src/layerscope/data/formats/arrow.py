@@ -9,8 +9,8 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from layerscope.data.sources import file_type, open_binary
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError
-from layerscope.results.workspace import Location
 
 from .header import Record
 

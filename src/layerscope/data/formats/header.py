@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError, excerpt
-from layerscope.results.workspace import Location
 
 log = logging.getLogger(__name__)
 

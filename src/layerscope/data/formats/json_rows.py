@@ -7,8 +7,8 @@ from typing import Any
 
 from layerscope.data.cells import Number
 from layerscope.data.sources import file_type, open_text
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError, excerpt
-from layerscope.results.workspace import Location
 
 from .header import Record, column_key
 

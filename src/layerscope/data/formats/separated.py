@@ -6,8 +6,8 @@ from itertools import islice, product
 from typing import Any
 
 from layerscope.data.sources import MAX_LINE_CHARACTERS, NOT_UTF8, file_type, open_text
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError
-from layerscope.results.workspace import Location
 
 from .header import LINES_ABOVE_HEADER, Record, find_header
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from layerscope.data.cells import scalar_text
 from layerscope.data.sources import file_type, open_binary
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError, excerpt
-from layerscope.results.workspace import Location
 
 from .header import LINES_ABOVE_HEADER, MissingColumn, Record, find_header
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from layerscope.data.conll import IOB_TAG, has_tags_first, read_sentences, running_text
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError, excerpt
-from layerscope.results.workspace import Location
 
 from .passages import Label, Passage, check_items, word_spans
 

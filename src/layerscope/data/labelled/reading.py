@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from layerscope.data.conll import conll_kind
 from layerscope.data.tables import Table, is_path, source_name
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError, check_choice, check_pairing, check_range
 from layerscope.models.tokenizer import Tokenizer
-from layerscope.results.workspace import Location
 
 from . import columns, named
 from .passages import Labelled, Passage

@@ -8,9 +8,9 @@ import conllu
 from conllu.exceptions import ParseException
 
 from layerscope.data.sources import open_text
+from layerscope.defaults import Location
 from layerscope.models.errors import InputError
 from layerscope.models.tokenizer import MAX_CHARACTERS
-from layerscope.results.workspace import Location
 
 from .passages import Label, Passage, Span, word_spans
 
