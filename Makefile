@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("layerscope needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 15) and sys.exit("layerscope needs Python 3.15 or later. Name one, as in: make demo PYTHON=python3.15")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing, which takes a few minutes the first time"
 	$(INSTALL) --editable .

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, runtime_checkable
+from typing import Any, Concatenate, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -11,18 +11,17 @@ from layerscope.models.checkpoints.loading import AnyModel, as_decoder
 from layerscope.models.decoder import Decoder
 from layerscope.models.layers import without_autocast
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned", covariant=True)
-
 
 @runtime_checkable
-class TakesAnyModel(Protocol[Arguments, Returned]):
+class TakesAnyModel[**Arguments, Returned](Protocol):
     def __call__(
         self, model: AnyModel, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Returned: ...
 
 
-def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def public[**Arguments, Returned](
+    function: Callable[Arguments, Returned],
+) -> Callable[Arguments, Returned]:
     """NumPy's scalars become Python's, and the caller's inference mode is left: its tensors cannot
     serve the gradients that screening and training take."""
 
@@ -36,7 +35,7 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
     return called
 
 
-def takes_any_model(
+def takes_any_model[**Arguments, Returned](
     function: Callable[Concatenate[Decoder, Arguments], Returned],
 ) -> TakesAnyModel[Arguments, Returned]:
     """A `public` function whose model may also be a name or a model of `transformers`."""
@@ -49,7 +48,7 @@ def takes_any_model(
     return called
 
 
-def experiment(
+def experiment[**Arguments, Returned](
     function: Callable[Concatenate[Decoder, Arguments], Returned],
 ) -> TakesAnyModel[Arguments, Returned]:
     """Its result states the model's dtype, so the caller's autocast must not bring in another."""

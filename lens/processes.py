@@ -69,4 +69,5 @@ def joined_processes(is_wanted: bool) -> Processes:
             ) from error
         atexit.register(distributed.destroy_process_group)
     group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    assert isinstance(group, distributed.ProcessGroup)  # every process is a member
     return Processes(distributed.get_rank(), distributed.get_world_size(), group)

@@ -40,7 +40,7 @@ def stack_weights(maps: Sequence[Linear]) -> None:
     is_served = first.dtype == torch.bfloat16 and devices.is_accelerator(first.device)
     is_aligned = all(size % _ALIGNMENT == 0 for size in first.shape)
     is_apart = not first.is_meta and stacked_weights(maps) is None
-    if is_served and is_aligned and is_apart and hasattr(F, "grouped_mm"):
+    if is_served and is_aligned and is_apart:
         for each, weight in zip(maps, torch.stack([each.weight for each in maps]), strict=True):
             each.weight.data = weight
 

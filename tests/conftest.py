@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpt2" in item.fixturenames:
             item.add_marker("hub")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all that the libraries have made
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,10 @@
 
 import copy
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import pandas as pd
 import tokenizers
@@ -140,3 +144,12 @@ def edit_config(folder, remove=(), **changes):
 def close(actual, expected, tolerance=1e-4):
     actual, expected = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected))
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def torchrun(*words):
+    """What two processes print, which meet on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
+    runner = f"-m torch.distributed.run --nproc-per-node 2 {address}".split()
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output([sys.executable, *runner, *words], env=environment)

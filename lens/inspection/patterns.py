@@ -43,7 +43,9 @@ def attention(model: Decoder, options: AttentionOptions) -> pd.DataFrame:
     )
     check_rows(len(heads) * int((queries + 1).sum()), "Name a position, or shorten the prompt.")
     patterns = {
-        n: result["pattern", n][0, :, queries] if n in whole else _rows(result, n, queries.tolist())
+        n: result["pattern", n][0, :, queries.tolist()]
+        if n in whole
+        else _rows(result, n, queries.tolist())
         for n in layers
     }
     weights = torch.stack([patterns[layer][unit] for layer, _, unit in heads])

@@ -114,7 +114,7 @@ def score_table(model: Decoder, problem: Problem, fits: list[Fit], seed: int) ->
             hits = fit.predicted == truth
             row |= columns("accuracy", mean_of(hits, problem.clusters))
             row |= columns("f1", percentiles(bootstrap.macro_f1(fit.predicted).clip(0, 1)), "f1_")
-            commonest = np.full_like(truth, np.bincount(trained_on).argmax())
+            commonest = np.full_like(truth, np.bincount(trained_on.astype(int)).argmax())
             row |= {"majority": (truth == commonest).mean(), "c": fit.penalty}
             row["majority_f1"] = bootstrap.macro_f1(commonest)[0]
         if fit.control is not None and problem.control is not None:

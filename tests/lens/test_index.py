@@ -6,7 +6,6 @@ import math
 import os
 import random
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +21,7 @@ from layerscope.lens import batching, checkpointing
 from layerscope.lens.index import scanning
 from layerscope.lens.index.searching import Finder
 from layerscope.results.reproducing import command_for
-from tiny import END, TEXTS, close, save_checkpoint
+from tiny import END, TEXTS, close, save_checkpoint, torchrun
 
 CONTEXT, TOP_K = 12, 5
 NEURONS = [(0, 0), (0, 77), (1, 5), (1, 127), (2, 64), (2, 31)]
@@ -213,14 +212,8 @@ def test_an_interrupted_run_resumes_to_the_same_index(tiny, monkeypatch):
 def test_two_torchrun_processes_give_the_same_index(tiny, tiny_folder):
     corpus_of(documents()).to_csv("corpus.csv")
     ls.index(tiny, "corpus.csv", top_k=TOP_K, context=CONTEXT, workspace="alone")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
-    launch = f"-m torch.distributed.run --nproc-per-node 2 {address}"
     command = f"-m layerscope index corpus.csv --top-k {TOP_K} --context {CONTEXT} --json"
-    printed = subprocess.check_output(
-        [sys.executable, *launch.split(), *command.split(), "--model", tiny_folder],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-    )
+    printed = torchrun(*command.split(), "--model", tiny_folder)
     assert len(json.loads(printed)) == 384 and len(ls.Workspace().results()) == 1
     assert_same_index(ls.open_index(tiny), ls.open_index(tiny, workspace="alone"))
 

@@ -1,9 +1,6 @@
 """What makes work fast on a GPU, as far as it can be counted, and what lets it grow past one."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
@@ -16,10 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 import layerscope as ls
 from layerscope.lens import batching, checkpointing
+from layerscope.lens.causal.sweep import screening
 from layerscope.lens.causal.sweep.jobs import Job
 from layerscope.models import devices
 from layerscope.models.tokenizer import Tokenizer
-from tiny import DEVICE, NUMBERED_PETS, TASK, TEXTS, close, make_tokenizer
+from tiny import DEVICE, NUMBERED_PETS, TASK, TEXTS, close, make_tokenizer, torchrun
 
 JOBS = {
     "run": lambda model: ls.run(model, TEXTS, record="z", edits=ls.scale("neurons", 2)).logits,
@@ -200,44 +198,37 @@ def test_a_checkpoint_serves_only_the_weights_that_made_it(tiny, tmp_path):
 
 SHARED_WORK = """
 import os, sys, torch, layerscope as ls
+from layerscope.cli.main import main
 from layerscope.lens.causal.sweep import screening
 screening._SMALLEST_ROUND = 10
-model, shared = ls.load(sys.argv[1]), {"distributed": True}
-name = os.environ.get("RANK", "alone")
+model, shared = ls.load(folder), {"distributed": True}
 tables = [
     ls.ablate(model, "heads", "ioi", rows=20, **shared),
     ls.ablate(model, "neurons", "ioi", rows=2, top=3, **shared),
     ls.patch(model, "heads", "ioi", rows=2, to="logits", **shared),
 ]
-parts = list(ls.collect(model, [f"cat {n}" for n in range(9)], layers=1, **shared))
-rows = {}
-for part in parts:
+effects, rows = [table.get("effect", table).values.tolist() for table in tables], {}
+for part in ls.collect(model, [f"cat {n}" for n in range(9)], layers=1, **shared):
     rows.update(zip(zip(part.tokens["row"], part.tokens["position"]), part["resid_post", 1]))
-torch.save([[table.get("effect", table).values.tolist() for table in tables], rows], name)
+if "RANK" in os.environ:
+    torch.save([effects, rows], os.environ["RANK"])
+    sys.argv[1:] = [*"ablate heads --task ioi --rows 20 --json --model".split(), folder]
+    main()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_torchrun_processes_give_the_one_process_tables(tiny, tiny_folder):
-    def launch(*words):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
-        runner = f"-m torch.distributed.run --nproc-per-node 2 {address}".split()
-        return subprocess.check_output(
-            [sys.executable, *runner, *words], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-        )
-
-    Path("work.py").write_text(SHARED_WORK)
-    subprocess.check_call([sys.executable, "work.py", tiny_folder])
-    launch("work.py", tiny_folder)
-    (alone, all_rows), (first, own), (second, others) = map(torch.load, ["alone", "0", "1"])
-    for found, expected in zip(first, alone, strict=True):
+def test_two_torchrun_processes_give_the_one_process_tables(tiny_folder, monkeypatch):
+    monkeypatch.setattr(screening, "_SMALLEST_ROUND", 10)
+    script, alone = f"folder = {str(tiny_folder)!r}{SHARED_WORK}", {}
+    exec(script, alone)
+    Path("work.py").write_text(script)
+    printed = torchrun("work.py")
+    (first, own), (second, others) = torch.load("0"), torch.load("1")
+    for found, expected in zip(first, alone["effects"], strict=True):
         close(found, expected)
-    assert not any(second) and own and others and len(own) + len(others) == len(all_rows)
-    close(torch.stack([(own | others)[key] for key in all_rows]), torch.stack([*all_rows.values()]))
-
-    printed = launch(
-        *"-m layerscope ablate heads --task ioi --rows 20 --json --model".split(), tiny_folder
-    )
-    close([row["effect"] for row in json.loads(printed)], alone[0])
+    assert not any(second) and own and others and len(own) + len(others) == len(alone["rows"])
+    for key, expected in alone["rows"].items():
+        close((own | others)[key], expected)
+    close([row["effect"] for row in json.loads(printed)], alone["effects"][0])
     assert len(ls.Workspace().results()) == 1

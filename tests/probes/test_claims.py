@@ -9,13 +9,12 @@ from random import Random
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import layerscope as ls
 from layerscope.data.labelled.passages import SAMPLES
 from layerscope.lens.causal.tasks.generators import GENERATORS
 from layerscope.models.call import Call
-from layerscope.models.generation import KeyValueCache
+from layerscope.models.continuing import Continuation
 from layerscope.probes.claims import design, ffn, running, stream
 from layerscope.probes.claims.claim import Study
 from layerscope.results.verdicts import all_of
@@ -77,12 +76,10 @@ def test_roles_in_the_wrong_order_are_refuted():
 def test_attention_without_its_mask_and_a_wrong_cache_are_caught(tiny, monkeypatch):
     assert verdicts(stream.causality, tiny) == ["supported"] * 2
     with monkeypatch.context() as patch:
-        mask = Call.mask
-        patch.setattr(Call, "is_plainly_causal", lambda *_: False)
-        patch.setattr(Call, "mask", lambda *given: torch.ones_like(mask(*given)))
+        patch.setattr(Call, "mask", lambda call, _: call.positions[..., None] + call.positions >= 0)
         assert verdicts(stream.causality, tiny)[0] == "not supported"
-    extend = KeyValueCache.extend
-    monkeypatch.setattr(KeyValueCache, "extend", lambda self, n, k, v: extend(self, n, k, -v))
+    attend = Continuation.attend
+    monkeypatch.setattr(Continuation, "attend", lambda *a: attend(*a[:4], -a[4], a[5]))
     assert verdicts(stream.causality, tiny) == ["supported", "not supported"]
 
 

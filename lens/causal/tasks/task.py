@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import TypeVar
 
 import pandas as pd
 import torch
@@ -36,7 +35,6 @@ DEFAULT_ROWS = 32  # of a built-in task
 PUBLIC_ROWS = 100
 MAX_ROWS = 100_000
 _PROMPTS_KEPT, _FRUITLESS_DRAWS = 1000, 1000
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -171,7 +169,7 @@ def at_positions(examples: list[Example], positions: Positions) -> list[Example]
     ]
 
 
-def _at_most(items: Iterable[_Item], rows: int | None, what: str) -> list[_Item]:
+def _at_most[Item](items: Iterable[Item], rows: int | None, what: str) -> list[Item]:
     if rows is not None:
         check_range("The number of rows", rows, 1, MAX_ROWS)
     taken = list(islice(items, rows or MAX_ROWS + 1))

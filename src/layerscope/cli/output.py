@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 from rich.console import Console
@@ -25,7 +25,7 @@ from layerscope.results.workspace import Model, NotSaved, Workspace, finish
 
 log = logging.getLogger(__name__)
 
-Strength: TypeAlias = "pd.Series[float] | None"
+type Strength = pd.Series[float] | None
 _ROWS_SHOWN, _CONTEXT_SHOWN = 25, 60
 _QUOTED = ("token", "next_token", "context", "promoted", "suppressed", "key_token", "predicted")
 # These stand once above the table where all of its rows agree.

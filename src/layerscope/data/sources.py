@@ -5,22 +5,17 @@ import gzip
 import io
 import lzma
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePath
 from typing import Any
 
 import fsspec
+from compression import zstd
 
 from layerscope.defaults import Location
 from layerscope.models.errors import InputError
 from layerscope.results.protecting import check_not_output
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 NOT_UTF8 = 'is not UTF-8 text. Save it as UTF-8; Excel calls that "CSV UTF-8".'
 MAX_LINE_CHARACTERS = 100_000_000

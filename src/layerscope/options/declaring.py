@@ -4,12 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial, wraps
 from inspect import get_annotations, signature
-from typing import Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
-
-Keywords = ParamSpec("Keywords")
-Declared = TypeVar("Declared")
-First = TypeVar("First")
-Returned = TypeVar("Returned")
+from typing import Any, ClassVar, Concatenate, NamedTuple, get_args
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ class Options:
         return any(getattr(self, name) != defaults[name] for name in names)
 
 
-def with_options(
+def with_options[**Keywords, Declared, First, Returned](
     declaration: Callable[Keywords, Declared],
 ) -> Callable[
     [Callable[[First, Declared], Returned]], Callable[Concatenate[First, Keywords], Returned]
@@ -75,7 +70,7 @@ def with_options(
     return partial(_spread, declaration)
 
 
-def with_only_options(
+def with_only_options[**Keywords, Declared, Returned](
     declaration: Callable[Keywords, Declared],
 ) -> Callable[[Callable[[Declared], Returned]], Callable[Keywords, Returned]]:
     """Likewise, for a function that takes no model."""

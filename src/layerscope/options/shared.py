@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from typing import TYPE_CHECKING, Annotated
 
 from layerscope.defaults import Location
 
 from .declaring import Flag, Options
 
 if TYPE_CHECKING:
-    from layerscope.lens import components, edits
+    from layerscope.lens import components
+    from layerscope.lens.edits import Edits
 
 MODEL_PANEL, TASK_PANEL = "Model", "Task"
 TASK_HELP = (
@@ -17,7 +18,6 @@ TASK_HELP = (
     "prompt and answer."
 )
 
-Edits: TypeAlias = "edits.Edits"
 Seed = Annotated[int, Flag("For every random choice.")]
 Layers = Annotated["components.Layers", Flag("Such as 8-11 or 0,3.", str | None, "all")]
 Bos = Annotated[
@@ -55,7 +55,7 @@ class ExperimentOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EditedOptions(ExperimentOptions):
-    edits: Edits = None
+    edits: "Edits" = None
 
     def __post_init__(self) -> None:
         if isinstance(self.edits, Iterator):  # they are read again for the manifest
