@@ -49,7 +49,9 @@ def _hidden_states(read, data) -> tuple[np.ndarray, list[int]]:
 
 def _theirs(features: np.ndarray, labels: np.ndarray, c: float = _C):
     scaler = StandardScaler().fit(features)
-    return scaler, LogisticRegression(C=c, max_iter=2000).fit(scaler.transform(features), labels)
+    return scaler, LogisticRegression(alpha=1 / c, max_iter=2000).fit(
+        scaler.transform(features), labels
+    )
 
 
 def _search_and_control(features: np.ndarray, labels: np.ndarray, control: np.ndarray) -> None:
@@ -57,8 +59,10 @@ def _search_and_control(features: np.ndarray, labels: np.ndarray, control: np.nd
     standard, n_fit = StandardScaler().fit_transform(features), len(labels) * 4 // 5
     fitter = LogisticRegression(max_iter=2000, warm_start=True, tol=1e-3)
     for c in _SEARCHED:
-        fitter.set_params(C=c).fit(standard[:n_fit], labels[:n_fit]).predict_proba(standard[n_fit:])
-    LogisticRegression(C=_C, max_iter=2000).fit(standard, control)
+        fitter.set_params(alpha=1 / c).fit(standard[:n_fit], labels[:n_fit]).predict_proba(
+            standard[n_fit:]
+        )
+    LogisticRegression(alpha=1 / _C, max_iter=2000).fit(standard, control)
 
 
 def _ours(features: torch.Tensor, labels: torch.Tensor):

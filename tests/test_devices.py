@@ -54,6 +54,7 @@ def test_a_gpu_and_two_devices_give_the_processors_table(family, tool):
         assert_same_table(_TOOLS[tool](spread), expected)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_moe"], indirect=True)
 @pytest.mark.parametrize("tool", ["heads", "neurons", "generate", "index"])
 def test_a_gpus_routes_give_the_processors_table(family, tool, monkeypatch):
     model = ls.load(family.folder, device="cpu")

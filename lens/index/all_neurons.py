@@ -11,6 +11,8 @@ from . import layout
 from .reading import NeuronIndex
 
 Offsets = Int[np.ndarray, "*example"]
+# NumPy's own types for it lose the array where an argument is untyped.
+_where: Callable[..., np.ndarray] = np.where
 
 
 class AllNeurons:
@@ -31,7 +33,7 @@ class AllNeurons:
 
     @cached_property
     def tokens(self) -> Int[np.ndarray, "neuron side rank"]:
-        return np.where(self.offsets >= 0, self.ids[self.offsets], -1)
+        return _where(self.offsets >= 0, self.ids[self.offsets], -1)
 
     @cached_property
     def is_negative(self) -> Bool[np.ndarray, "neuron"]:
@@ -42,7 +44,7 @@ class AllNeurons:
     def own_side(
         self, array: Shaped[np.ndarray, "neuron side rank"]
     ) -> Shaped[np.ndarray, "neuron rank"]:
-        return np.where(self.is_negative[:, None], array[:, 1], array[:, 0])
+        return _where(self.is_negative[:, None], array[:, 1], array[:, 0])
 
     @cached_property
     def triggers(self) -> Int[np.ndarray, "neuron rank"]:
@@ -52,7 +54,7 @@ class AllNeurons:
     def levels(self) -> Float[np.ndarray, "neuron rank"]:
         """The triggers' activations, signed so that stronger is higher, and NaN where none is."""
         levels = self.own_side(self.activations) * np.where(self.is_negative, -1, 1)[:, None]
-        return np.where(self.triggers >= 0, levels, np.nan).astype(np.float32)
+        return _where(self.triggers >= 0, levels, np.nan).astype(np.float32)
 
     @cached_property
     def predicted(self) -> Int[np.ndarray, "neuron"]:
@@ -66,7 +68,7 @@ class AllNeurons:
         following = np.where(
             offsets + 1 < self.index.ends[windows], inside, self._after[windows, 0]
         )
-        return np.where(offsets >= 0, following, -1)
+        return _where(offsets >= 0, following, -1)
 
     def with_agreement(self) -> pd.DataFrame:
         """The statistics, with the share of each neuron's triggers that its value continues."""
@@ -80,4 +82,4 @@ class AllNeurons:
     def starts_of(self, offsets: Offsets) -> Offsets:
         """Where each offset's window starts."""
         windows = self.windows_of(offsets)
-        return np.where(windows > 0, self.index.ends[windows - 1], 0)
+        return _where(windows > 0, self.index.ends[windows - 1], 0)

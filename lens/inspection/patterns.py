@@ -42,11 +42,12 @@ def attention(model: Decoder, options: AttentionOptions) -> pd.DataFrame:
         else np.array([only])
     )
     check_rows(len(heads) * int((queries + 1).sum()), "Name a position, or shorten the prompt.")
+    rows = queries.tolist()
     patterns = {
-        n: result["pattern", n][0, :, queries.tolist()]
-        if n in whole
-        else _rows(result, n, queries.tolist())
-        for n in layers
+        layer: result["pattern", layer][0, :, rows]
+        if layer in whole
+        else _rows(result, layer, rows)
+        for layer in layers
     }
     weights = torch.stack([patterns[layer][unit] for layer, _, unit in heads])
     which, row, key = np.indices(weights.shape).reshape(3, -1)

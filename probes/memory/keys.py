@@ -43,8 +43,9 @@ def measure_patterns(
     for layer in all_neurons.index.layers:
         keys = sample_keys(all_neurons, layer, _KEYS_COMPARED, random)
         triggers = all_neurons.triggers[keys, :_TRIGGERS_COMPARED]
-        dealt = triggers.copy()
-        dealt[dealt >= 0] = random.permutation(dealt[dealt >= 0])
+        dealt, is_filled = triggers.copy(), triggers >= 0
+        shuffled: np.ndarray = random.permutation(triggers[is_filled])
+        dealt[is_filled] = shuffled
         real, null = (
             [_pairs(all_neurons, row[row >= 0], rarity) for row in rows]
             for rows in (triggers, dealt)
@@ -73,7 +74,8 @@ def _pairs(
     tokens = all_neurons.ids[offsets]
     distinct, columns = np.unique(tokens[:, 1:], return_inverse=True)
     bags = np.zeros((len(triggers), len(distinct)))
-    np.put_along_axis(bags, columns.reshape(len(triggers), -1), rarity[tokens[:, 1:]], axis=1)
+    weights: np.ndarray = rarity[tokens[:, 1:]]
+    np.put_along_axis(bags, columns.reshape(len(triggers), -1), weights, axis=1)
     bags /= np.linalg.norm(bags, axis=1, keepdims=True).clip(min=1e-9)
     a, b = np.triu_indices(len(triggers), 1)
     same = tokens[a, :2] == tokens[b, :2]

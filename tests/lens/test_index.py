@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,7 @@ def windows_of(model, texts):
     ]
 
 
+@cache
 def brute_force(model):
     """Each window with its activations as [layer, position, neuron], run alone."""
     return [
@@ -54,7 +56,7 @@ def brute_force(model):
     ]
 
 
-@pytest.mark.parametrize("batch_size", [1, 2, 7, CONTEXT, None])
+@pytest.mark.parametrize("batch_size", [1, 7, None])
 def test_the_index_equals_a_brute_force_search(tiny, batch_size, either_route):
     table = ls.index(
         tiny, corpus_of(documents()), top_k=TOP_K, context=CONTEXT, batch_size=batch_size

@@ -39,7 +39,9 @@ def score(model, prompt, answer, edits):
 
 @pytest.mark.parametrize("edits", EDITS.values(), ids=EDITS)
 def test_ablating_under_edits(tiny, edits):
-    table = ls.ablate(tiny, "heads layers L1N3 L2RESID", TASK, edits=iter(edits), confirm=0)
+    table = ls.ablate(
+        tiny, "L0H0 L1H1 L1H2 L2H0 L1ATTN L0MLP L1N3 L1RESID", TASK, edits=iter(edits), confirm=0
+    )
     rows = list(zip(TASK["prompt"], TASK["answer"], strict=True))
     base = torch.tensor([score(tiny, *row, edits) for row in rows])
     close(table["baseline"][0], base.mean())

@@ -28,7 +28,7 @@ def test_the_fit_is_scikit_learns(n_labels, c, width):
     labels = (features[:, :n_labels] - 7 + torch.randn(600, n_labels)).argmax(1)
     labels[:n_labels] = torch.arange(n_labels)
     standard = StandardScaler().fit_transform(features.double())
-    theirs = LogisticRegression(C=c, tol=1e-9, max_iter=5000).fit(standard, labels)
+    theirs = LogisticRegression(alpha=1 / c, tol=1e-9, max_iter=5000).fit(standard, labels)
     basis = Basis(features)
     ours = (
         basis.on_raw(LogisticFitter(basis, labels, n_labels).fit(c))(features).double().softmax(1)
