@@ -9,6 +9,7 @@ import layerscope as ls
 from layerscope.models import continuing, devices, layers
 from layerscope.models.checkpoints import placing
 from layerscope.models.checkpoints.loading import default_dtype
+from pretend_devices import pretending
 from tiny import DEVICE, NUMBERED_PETS, TASK, TEXTS, close, ioi_task, save_checkpoint
 
 on_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="no CUDA device is present")
@@ -54,23 +55,27 @@ def test_a_gpu_and_two_devices_give_the_processors_table(family, tool):
         assert_same_table(_TOOLS[tool](spread), expected)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_moe"], indirect=True)
-@pytest.mark.parametrize("tool", ["heads", "neurons", "generate", "index"])
-def test_a_gpus_routes_give_the_processors_table(family, tool, monkeypatch):
-    model = ls.load(family.folder, device="cpu")
-    expected = _TOOLS[tool](model)
-    monkeypatch.setattr(devices, "is_accelerator", lambda _: True)
-    assert_same_table(_TOOLS[tool](model), expected)
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"], indirect=True)
+@pytest.mark.parametrize("tool", _TOOLS)
+def test_two_pretended_devices_give_the_processors_table(family, tool):
+    """This takes the routes that are written for a GPU, and finds any tensor in the wrong place."""
+    expected = _TOOLS[tool](ls.load(family.folder, device="cpu"))
+    with pretending():
+        spread = ls.load(family.folder, device="xpu:0,xpu:1")
+        assert len(spread.devices) == 2 and spread.untrained().devices == spread.devices
+        assert_same_table(_TOOLS[tool](spread), expected)
 
 
-def test_a_pass_makes_no_tensor_on_the_wrong_device(family):
-    """A tensor made on the processor cannot meet one on the meta device."""
-    model = ls.load(family.folder, device="meta")
-    call = model.plain_call([12, 7], lambda _, tensor: tensor)
-    call.defers_check = True
-    layers_run = 1 if family.name == "qwen3_moe" else 0 if model.config.experts else 3
-    ids = torch.zeros(2, 12, dtype=torch.long)
-    assert model.unembed(model.run_layers(model.embed(ids, call), call, stop=layers_run)).is_meta
+def test_a_tensor_in_the_wrong_place_would_be_found(tiny_folder):
+    with pretending():
+        model = ls.load(tiny_folder)
+        for function in (
+            lambda x: x + torch.ones(32),
+            lambda x: x.numpy(),
+            lambda x: x + x.to("xpu:1"),
+        ):
+            with pytest.raises(RuntimeError, match="was given tensors on"):
+                ls.run(model, "Hi", edits=ls.edit("L0MLP", function))
 
 
 def test_experts_run_as_grouped_products(tmp_path, monkeypatch):
