@@ -57,7 +57,7 @@ def test_a_transformers_model_brings_its_edits_and_its_tokenizer(tiny_folder, to
     close(run.logits, edited(run.ids).logits)
     assert ls.logit_lens(edited, "Hi").attrs["model"].endswith("(in memory)")
     given = ls.load(edited, tokenizer=tokenizer)
-    assert ls.run(given, TEXTS[0]).ids.equal(run.ids)
+    assert ls.run(given, TEXTS[0]).ids.tolist() == run.ids.tolist()
 
 
 def test_numpy_integers_and_a_workspace_are_plain_values(tiny):
@@ -235,7 +235,7 @@ def test_autocast_rounds_no_logits_and_no_experiment(tiny):
 
 def test_arrays_doubles_and_unlabelled_tables_are_taken(tiny, tiny_folder):
     vector = ls.value_vector(tiny, "L1N5")
-    assert ls.project(tiny, vector.numpy()).equals(ls.project(tiny, vector))
+    assert ls.project(tiny, vector.cpu().numpy()).equals(ls.project(tiny, vector))
     double = ls.ablate(ls.load(tiny_folder).double(), "heads", TASK)
     close(double["effect"].tolist(), ls.ablate(tiny, "heads", TASK)["effect"].tolist())
     (batch,) = ls.collect(tiny, pd.DataFrame({"text": ["The cat"]}))

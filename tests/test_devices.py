@@ -154,3 +154,13 @@ def test_the_default_dtype_on_cuda_is_the_checkpoints(tmp_path, monkeypatch):
     for capability, expected in (((9, 0), torch.bfloat16), ((7, 5), torch.float32)):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, own=capability: own)
         assert default_dtype(torch.device("cuda"), torch.bfloat16) == expected
+
+
+def test_a_saved_probe_lies_where_the_activations_do(tiny_folder):
+    with pretending():
+        model = ls.load(tiny_folder)
+        ls.probe(model, NUMBERED_PETS, layers=1, workspace="layerscope-results")
+        probe, states = ls.open_probe(model, layer=1), ls.run(model, "cat 3", record="resid_post")
+        scores = states["resid_post", 1][0, 1:].mean(dim=0) @ probe.weights.T + probe.bias
+        close(scores.softmax(dim=0), probe.apply("cat 3")["probabilities"].iloc[-1])
+        assert ls.erase(model, layer=1)["directions"][0] == 1

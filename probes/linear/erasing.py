@@ -50,7 +50,7 @@ def erase(model: Decoder, options: EraseOptions) -> pd.DataFrame:
     mean, rank = opened.eraser.mean, opened.eraser.rank
     edits, generator = [[], [opened.erase()]], torch.Generator().manual_seed(options.seed)
     for _ in range(_RANDOM_DRAWS):
-        axes = torch.linalg.qr(torch.randn(len(mean), rank, generator=generator)).Q.T
+        axes = torch.linalg.qr(torch.randn(len(mean), rank, generator=generator)).Q.T.to(mean)
         edits.append([opened.edit("erase at random", Eraser(mean, axes, axes).remove)])
     (clean, erased, *random), units = _losses(model, windows, edits, opened.site.layer)
     rises = torch.stack(random) - clean

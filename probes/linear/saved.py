@@ -91,6 +91,7 @@ class Probe:
                 ]
         except SafetensorError as error:
             raise InputError(f"The result {result.folder} is damaged: {error}") from error
+        stored = [each.to(model.device) for each in stored]  # where the activations are
         self.linear, self.eraser = Affine(*stored[:2]), Eraser(*stored[2:])
 
     @torch.no_grad()
@@ -111,13 +112,14 @@ class Probe:
 
     def _read(self, ids: list[int]) -> pd.DataFrame:
         result = run(self.model, ids, record=[self.site])
-        record = result.records[self.site][0, 1:].float().cpu()
+        record = result.records[self.site][0, 1:].float()
         if not len(record):
             raise InputError("The text has no token past the first position.")
         features = record.flatten(1) if self.head is None else record[:, self.head]
         if self.result.manifest["spans"] == 0:
-            features = features.cumsum(dim=0) / torch.arange(1, len(features) + 1)[:, None]
-        outputs = self.linear(features.contiguous())
+            counts = torch.arange(1, len(features) + 1, device=features.device)
+            features = features.cumsum(dim=0) / counts[:, None]
+        outputs = self.linear(features.contiguous()).cpu()
         tokens = self.model.tokenizer.vocabulary.labels(result.ids[0].tolist())[1:]
         table = pd.DataFrame({"position": range(1, len(tokens) + 1), "token": tokens})
         if self.options["kind"] == "ridge":
@@ -163,7 +165,7 @@ class Probe:
         That moves a state as the label itself does. A probe's weights lean to directions that
         hardly vary, and have no natural length.
         """
-        vector = strength * self.mean_difference(label).to(self.model.device)
+        vector = strength * self.mean_difference(label)
         edit = self.edit(f"steer to {label} by {strength}", lambda x: x + vector.to(x), positions)
         chosen = {"probe": self.result.name, "layer": self.place}
         return replace(
@@ -172,8 +174,7 @@ class Probe:
 
     def erase(self, positions: Positions = "text") -> Edit:
         """An edit after which no linear map tells the labels apart in the training data."""
-        eraser = Eraser(*(part.to(self.model.device) for part in self.eraser))
-        return replace(self.edit("erase", eraser.remove, positions), is_tokenwise=True)
+        return replace(self.edit("erase", self.eraser.remove, positions), is_tokenwise=True)
 
     def edit(self, name: str, change: Change, positions: Positions = "text") -> Edit:
         """An edit that changes the features that this probe reads."""

@@ -91,7 +91,9 @@ def test_loss_kl_and_a_users_metric(tiny):
     close([loss["baseline"], loss["effect"]], [clean.loss, edited.loss - clean.loss])
 
     clean, edited = (
-        torch.stack([ls.run(tiny, prompt, edits=edits).logits[0, -1] for prompt in TASK["prompt"]])
+        torch.stack(
+            [ls.run(tiny, prompt, edits=edits).logits[0, -1] for prompt in TASK["prompt"]]
+        ).cpu()
         for edits in ([], edit)
     )
     divergence = stats.entropy(clean.softmax(-1), edited.softmax(-1), axis=1)

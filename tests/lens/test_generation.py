@@ -61,7 +61,7 @@ def test_greedy_gpt2_matches_transformers(gpt2):
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(6, None), (None, 0.3), (12, 0.6)])
 def test_samples_follow_the_distribution_that_transformers_would_use(tiny, top_k, top_p):
-    logits = ls.run(tiny, "Hi").logits[:, -1] / 0.7
+    logits = ls.run(tiny, "Hi").logits[:, -1].cpu() / 0.7
     logits = transformers.TopKLogitsWarper(top_k or 400)(None, logits)
     expected = transformers.TopPLogitsWarper(top_p or 1.0)(None, logits)[0].double().softmax(-1)
     table = ls.generate(

@@ -84,7 +84,7 @@ def test_the_index_equals_a_brute_force_search(tiny, batch_size, either_route):
         ]
         close(row[["maximum", "minimum", "mean", "std", "firing_rate"]].tolist(), expected)
         histogram = index.histogram(name)
-        counts, _ = np.histogram(values, [*histogram["low"], np.inf])
+        counts, _ = np.histogram(values.cpu(), [*histogram["low"], np.inf])
         close(histogram["share"].tolist(), counts / len(values), 1e-6)
 
 

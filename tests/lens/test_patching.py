@@ -148,7 +148,7 @@ def test_tracing_equals_plain_runs_with_the_same_noise(tiny):
     noise = torch.stack(
         [torch.randn(1, 32, generator=torch.Generator().manual_seed(s)) for s in seeds]
     )
-    blur = ls.add("embed", 3 * tiny.embedding.std() * noise, positions=2)
+    blur = ls.add("embed", 3 * tiny.embedding.std().cpu() * noise, positions=2)
 
     def probability(*edits):
         return float(

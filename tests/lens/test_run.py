@@ -50,7 +50,7 @@ def test_huge_scores_do_not_leak_the_future(tiny, record):
 def test_each_edit_writes_what_it_says_at_the_chosen_positions(tiny):
     prompts, site = TEXTS[:2], ("resid_post", 1)
     clean = ls.run(tiny, prompts, record=site)
-    before, vector = clean[site], torch.randn(32)
+    before, vector = clean[site], torch.randn(32, device=tiny.device)
     mean = before[:, 1:][clean.mask[:, 1:]].mean(0)
     for edit, expected in (
         (ls.zero(site, positions=[2, -1]), 0 * before),

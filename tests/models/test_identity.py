@@ -56,7 +56,7 @@ def test_edited_weights_never_pass_for_the_originals(model, write, dtype):
 
 
 def test_a_write_behind_torchs_back_is_seen_when_a_result_is_saved(model):
-    down(model).weight.detach().numpy()[0] = 0
+    down(model.cpu()).weight.detach().numpy()[0] = 0
     assert ls.index(model, TEXTS).attrs["model"].endswith("(modified)")
     with pytest.raises(ls.InputError, match="no index"):
         ls.neuron("m", "L0N1")
@@ -110,7 +110,9 @@ def test_a_result_that_states_no_origin_is_found_by_its_16_bit_hash(model):
     half = ls.load("m", dtype="bfloat16")
     path = Path(ls.index(half, TEXTS).attrs["folder"], "manifest.json")
     manifest = json.loads(path.read_text())
-    parts = [weight.detach().view(torch.uint8).numpy().tobytes() for weight in half.parameters()]
+    parts = [
+        weight.detach().cpu().view(torch.uint8).numpy().tobytes() for weight in half.parameters()
+    ]
     joined = b"".join(hashlib.sha256(part).digest() for part in parts)
     manifest["fingerprint"] = hashlib.sha256(joined).hexdigest()
     del manifest["origin"], manifest["architecture"]

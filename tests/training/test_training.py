@@ -111,7 +111,7 @@ def test_the_neurons_named_for_a_fact_are_the_ones_that_hold_it():
 
     def recall(neurons):
         logits = ls.run(model, facts["prompt"], edits=[ls.zero(name) for name in neurons]).logits
-        return logits[:, -1].softmax(-1).gather(1, answers)[:, 0]
+        return logits[:, -1].cpu().softmax(-1).gather(1, answers)[:, 0]
 
     clean, choose, losses_by_kind = recall([]), random.Random(0), []
     assert losses["accuracy"].iloc[-1] == approx(1) and clean.min() > 0.9

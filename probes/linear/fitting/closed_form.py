@@ -73,8 +73,7 @@ class Eraser(NamedTuple):
     directions: Float[Tensor, "label feature"]
 
     def remove(self, values: Float[Tensor, "*item feature"]) -> Float[Tensor, "*item feature"]:
-        mean, read, directions = (part.to(values.device) for part in self)
-        return (values - (values - mean) @ read.T @ directions).to(values.dtype)
+        return (values - (values - self.mean) @ self.read.T @ self.directions).to(values.dtype)
 
     @property
     def rank(self) -> int:
@@ -90,4 +89,4 @@ def leace(basis: Basis, directions: Float[Tensor, "label feature"]) -> Eraser:
     kept = sizes > 1e-4 * sizes[:1]
     kept[max(1, len(directions) - 1) :] = False
     read = left[:, kept] / sizes[kept] @ right[kept] @ whiten
-    return Eraser(basis.scaling.mean.cpu(), read.float().cpu(), directions.cpu())
+    return Eraser(basis.scaling.mean, read.to(directions), directions)
