@@ -8,9 +8,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from layerscope.lens.batching import Batch
+from layerscope.models import devices
 
 from .layout import AFTER, BEFORE
-from .peaks import Activations, Peaks, worth_visiting
+from .peaks import Activations, Peaks, strips_of, worth_visiting
 
 SAMPLE_BINS = 8  # half-octaves, so the sample reaches down to a sixteenth of the extreme
 _PRIORITY_BITS = 40
@@ -82,19 +83,19 @@ class _Slots:
         **others: Tensor,
     ) -> None:
         """Put the tokens that enter in their slots, with their entries of `others`."""
-        _, length, width = activations.shape
-        windows, positions = tokens
-        around = positions[:, None] + torch.arange(-BEFORE, AFTER + 1, device=positions.device)
-        in_batch = windows[:, None] * length + around.clamp(0, length - 1)
-        strips = activations.take(in_batch * width + slots[0][:, None] % width)
+        (windows, positions), neurons = tokens, slots[0] % self.n_neurons
+        strips = strips_of(activations, windows, positions - BEFORE, neurons, BEFORE + 1 + AFTER)
         entries = {"offsets": batch.offsets[tokens], "values": strips[:, BEFORE], "strips": strips}
         # All is computed before any is written, in case memory runs out.
-        state, merged = self.state(), {}
-        for name, new in (entries | others).items():
-            where = enters[:, None] if new.ndim > 1 else enters
-            merged[name] = torch.where(where, new.to(state[name].dtype), state[name][slots])
+        state, flat = self.state(), slots[0] * self.values.shape[1] + slots[1]
+        arrays = {name: state[name].flatten(0, 1) for name in entries | others}
+        merged = {name: new.to(arrays[name].dtype) for name, new in (entries | others).items()}
+        if devices.is_accelerator(activations.device):  # it visits slots that stay as they are
+            for name, new in merged.items():
+                where = enters[:, None] if new.ndim > 1 else enters
+                merged[name] = torch.where(where, new, arrays[name].index_select(0, flat))
         for name, values in merged.items():
-            state[name][slots] = values
+            arrays[name].index_copy_(0, flat, values)
 
     def state(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -18,6 +18,20 @@ def worth_visiting(wanted: Bool[Tensor, "..."]) -> tuple[Int[Tensor, "place"], .
     return tuple(grid.flatten() for grid in torch.meshgrid(*ranges, indexing="ij"))
 
 
+def strips_of(
+    activations: Activations,
+    windows: Int[Tensor, "example"],
+    starts: Int[Tensor, "example"],
+    neurons: Int[Tensor, "example"],
+    size: int,
+) -> Float[Tensor, "example slot"]:
+    """Each neuron's activations at `size` positions. Past a window's ends, those ends repeat."""
+    _, length, width = activations.shape
+    positions = (starts[:, None] + torch.arange(size, device=starts.device)).clamp_(0, length - 1)
+    places = torch.add((windows * length * width + neurons)[:, None], positions, alpha=width)
+    return activations.flatten().index_select(0, places.flatten()).view(-1, size)
+
+
 class Peaks:
     """Each window's extreme for each list, past the first position and signed so that more is
     higher. A neuron has one list for each side."""
@@ -55,12 +69,12 @@ class _PeaksByBlock(Peaks):
     def locate(
         self, windows: Int[Tensor, "example"], lists: Int[Tensor, "example"]
     ) -> Int[Tensor, "example"]:
-        _, length, n_neurons = self._activations.shape
+        n_neurons = self._activations.shape[2]
         sides, neurons = lists // n_neurons, lists % n_neurons
-        starts = 1 + _BLOCK * self._blocks.permute(1, 2, 3, 0)[sides, windows, neurons].argmax(1)
-        positions = (starts[:, None] + torch.arange(_BLOCK)).clamp_(max=length - 1)
-        found = self._activations[windows[:, None], positions, neurons[:, None]]
-        return starts + (found * (1 - 2 * sides[:, None])).argmax(dim=1)
+        by_block = self._blocks.permute(1, 2, 3, 0)[sides, windows, neurons]
+        starts = 1 + _BLOCK * by_block.max(dim=1).indices
+        found = strips_of(self._activations, windows, starts, neurons, _BLOCK)
+        return starts + found.mul_(1 - 2 * sides[:, None]).max(dim=1).indices
 
     def positions(self, wanted: Bool[Tensor, "window list"]) -> Int[Tensor, "window list"]:
         places = wanted.nonzero(as_tuple=True)
@@ -75,10 +89,12 @@ def sums_of(activations: Activations) -> Float[Tensor, "3 neuron"]:
     """Of the activations past the first position, their squares, and their being above zero."""
     text = activations[:, 1:]
     if devices.is_accelerator(text.device):  # it widens as it reads
+        scratch = torch.empty_like(text)
         squares = torch.linalg.vector_norm(text, dim=1, dtype=torch.float32).square()
     else:
         text = text.float()
-        squares = text.square().sum(dim=1)
-    is_firing = torch.gt(text, 0, out=torch.empty_like(text))
+        scratch = text * text
+        squares = scratch.sum(dim=1)
+    is_firing = torch.gt(text, 0, out=scratch)
     sums = [each.sum(dim=1, dtype=torch.float32) for each in (text, is_firing)]
     return torch.stack([sums[0], squares, sums[1]]).sum(dim=1)
