@@ -28,11 +28,13 @@ class Checkpoint:
 
     def save(self, tensors: dict[str, Tensor], n_done: int = 0) -> None:
         started = time.monotonic()
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self._path) as draft:
-            save_file(tensors, draft, {"done": str(n_done), "weights": self._weights()})
-        pause = (time.monotonic() - started) / _LARGEST_SHARE_SPENT_SAVING
-        self._due = started + max(SECONDS_BETWEEN_SAVES, pause)
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as draft:
+                save_file(tensors, draft, {"done": str(n_done), "weights": self._weights()})
+        finally:
+            pause = (time.monotonic() - started) / _LARGEST_SHARE_SPENT_SAVING
+            self._due = started + max(SECONDS_BETWEEN_SAVES, pause)
 
     def load(self, restore: Callable[[str, Tensor], object]) -> int | None:
         """Pass on each saved tensor, and give `n_done`. None says that nothing was saved."""

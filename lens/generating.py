@@ -30,39 +30,36 @@ def generate(model: Decoder, options: GenerateOptions) -> pd.DataFrame:
     receives whole characters as they come. With edits, `compare` adds the column `unedited`, drawn
     with the same random numbers. Positions are absolute, and `all` and `text` reach new tokens.
     """
-    check_range("max_new_tokens", options.max_new_tokens, 1, model.config.context)
-    temperature = options.temperature
-    if temperature is None:
-        temperature = 0.0 if options.top_k is None and options.top_p is None else 1.0
-    check_pairing(
-        "`top_k` or `top_p`", options.top_k or options.top_p, "a temperature above 0", temperature
-    )
-    sampling = Sampling(temperature, options.top_k, options.top_p, options.seed)
-    sequences, config = encode_prompts(model, options.prompts, options.bos), model.config
+    n_new, bos = options.max_new_tokens, options.bos
+    check_range("max_new_tokens", n_new, 1, model.config.context)
+    sampling = _sampling(options)
+    sequences, config = encode_prompts(model, options.prompts, bos), model.config
     per_token = 2 * config.n_layers * config.n_kv_heads * config.head_width + 3 * config.ffn_width
-    n_tokens = len(sequences) * (max(map(len, sequences)) + options.max_new_tokens)
+    n_tokens = len(sequences) * (max(map(len, sequences)) + n_new)
     check_size("cache", n_tokens * per_token * model.dtype.itemsize)
     edits = listed_edits(options.edits)
-    editor = Editor(model, edits, sequences, options.bos, n_more=options.max_new_tokens - 1)
+    editor = Editor(model, edits, sequences, bos, n_more=n_new - 1)
 
     text = model.tokenizer.vocabulary.text
-    ids = _continue(model, sequences, options.max_new_tokens, sampling, editor, options.on_text)
-    texts = [text_of(model, options.prompts, each, options.bos) for each in sequences]
+    ids = _continue(model, sequences, n_new, sampling, editor, options.on_text)
+    texts = [text_of(model, options.prompts, each, bos) for each in sequences]
     table = pd.DataFrame({"prompt": texts, "text": list(map(text, ids)), "ids": ids})
     if edits and options.compare:
-        unedited = _continue(
-            model, sequences, options.max_new_tokens, sampling, Editor(model, (), sequences)
-        )
+        unedited = _continue(model, sequences, n_new, sampling, Editor(model, (), sequences))
         table.insert(2, "unedited", list(map(text, unedited)))
     edit_flags = edit_options(edits, ("zero", "set", "scale", "add", "steer", "positions"))
-    recorded = options.recorded(prompts=texts, temperature=temperature, **edit_flags)
+    recorded = options.recorded(prompts=texts, temperature=sampling.temperature, **edit_flags)
     manifest = describe("generate", model, "", sequences, recorded)
-    return finish(
-        table,
-        manifest | spelling_of(model, texts, sequences, options.bos),
-        model,
-        options.workspace,
-    )
+    manifest |= spelling_of(model, texts, sequences, bos)
+    return finish(table, manifest, model, options.workspace)
+
+
+def _sampling(options: GenerateOptions) -> Sampling:
+    temperature, top_k, top_p = options.temperature, options.top_k, options.top_p
+    if temperature is None:
+        temperature = 0.0 if top_k is None and top_p is None else 1.0
+    check_pairing("`top_k` or `top_p`", top_k or top_p, "a temperature above 0", temperature)
+    return Sampling(temperature, top_k, top_p, options.seed)
 
 
 def _continue(

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
@@ -83,3 +84,33 @@ def pretending():
             "layerscope.models.checkpoints.weights.ThreadPoolExecutor", lambda _: in_this_thread
         )
         yield
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.operations.append((operation, args, kwargs or {}, result))
+        return result
+
+
+def run_and_record(step, _):
+    """Like a CUDA graph, a replay repeats operations on the same memory, and runs no Python."""
+    first, replays = step(), []
+
+    def replay():
+        if not replays:  # recording has to run them, so it waits for the first replay
+            with _Recording() as recording:
+                replays.extend([step(), recording.operations])
+            return replays[0]
+        for operation, args, kwargs, result in replays[1]:
+            again = operation(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return replays[0]
+
+    return first, replay

@@ -9,7 +9,7 @@ import layerscope as ls
 from layerscope.models import continuing, devices, layers
 from layerscope.models.checkpoints import placing
 from layerscope.models.checkpoints.loading import default_dtype
-from pretend_devices import pretending
+from pretend_devices import pretending, run_and_record
 from tiny import DEVICE, NUMBERED_PETS, TASK, TEXTS, close, ioi_task, save_checkpoint
 
 on_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="no CUDA device is present")
@@ -126,6 +126,17 @@ def test_generation_replays_a_graph_unless_an_edit_runs_python(family_name, tmp_
     assert len(recordings) == 1
     plain = ls.generate(model, TEXTS[:2], edits=ls.edit("L1MLP", lambda x: 4 * x), **options)
     assert len(recordings) == 1 and replayed["ids"].tolist() == plain["ids"].tolist()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "gemma2"], indirect=True)
+def test_a_step_of_generation_can_be_replayed_without_python(family, monkeypatch):
+    model = ls.load(family.folder, device="cpu")
+    edits = [ls.scale("L1MLP", 3, positions="text"), ls.add("L2RESID", 1, positions=[4])]
+    options = {"max_new_tokens": 12, "edits": edits, "compare": False, "top_k": 3}
+    expected = ls.generate(model, ["Hi", *TEXTS[:2]], **options)
+    monkeypatch.setattr(continuing.Continuation, "_can_be_graphed", lambda *_: True)
+    monkeypatch.setattr(continuing, "_run_and_record", run_and_record)
+    assert ls.generate(model, ["Hi", *TEXTS[:2]], **options).equals(expected)
 
 
 def test_a_model_that_does_not_fit_is_spread_by_free_memory(tiny_folder, monkeypatch):

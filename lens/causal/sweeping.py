@@ -46,6 +46,9 @@ def start_sweep(
 ) -> Sweep:
     """With a workspace it can resume, unless a function or a tensor decides its scores."""
     job = Job(joined_processes(options.distributed))
+    if job.processes.size > 1:
+        deciding = {name: manifest["options"].get(name) for name in ("zero", "edits", "metric")}
+        job.check_same([model.fingerprint(), manifest["dtype"], deciding, reference])
     is_told_whole = FROM_PYTHON not in manifest and "edits" not in manifest["options"]
     if options.workspace is not None and is_told_whole and not model.has_torch_hooks():
         store = Workspace(options.workspace)

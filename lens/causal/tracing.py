@@ -38,21 +38,16 @@ def trace(model: Decoder, options: TraceOptions) -> pd.DataFrame:
     check_range("The window", window, 1, n_layers)
     check_range("The noise", options.noise, 0.001, 1000)
     check_range("The number of samples", options.samples, 1, 1000)
-    fact = pd.DataFrame(
-        [{"prompt": options.prompt, "answer": options.answer, "subject": options.subject}]
-    )
+    cells = {"prompt": options.prompt, "answer": options.answer, "subject": options.subject}
+    fact = pd.DataFrame([cells])
     fact.attrs["name"] = "the fact"
-    task = read_task(
-        model, fact, TaskOptions(exact_answers=options.exact_answers, bos=options.bos), "subject"
-    )
+    reading = TaskOptions(exact_answers=options.exact_answers, bos=options.bos)
+    task = read_task(model, fact, reading, "subject")
     show_tokens(model, task)
     (clean,) = task.examples
     spread = options.noise * float(model.embedding.detach().std()) * model.config.embed_scale
-    seeds = torch.randint(
-        2**31,
-        (options.samples, clean.length),
-        generator=torch.Generator().manual_seed(options.seed),
-    )
+    generator = torch.Generator().manual_seed(options.seed)
+    seeds = torch.randint(2**31, (options.samples, clean.length), generator=generator)
     noisy = [
         replace(
             clean,
@@ -67,14 +62,13 @@ def trace(model: Decoder, options: TraceOptions) -> pd.DataFrame:
 
     named = [Component(n, kind) for kind in ("resid", "attention", "mlp") for n in range(n_layers)]
     groups = [[each] if each.kind == "resid" else _around(each, window, n_layers) for each in named]
+    names, scale = list(map(str, named)), EffectScale.per_prediction(noisy)
     labels, parts = model.tokenizer.vocabulary.labels(clean.prompt), []
     with progress("Tracing", len(labels)) as advance:
         for position, label in enumerate(labels):
             restored = [replace(each, edited=frozenset([position])) for each in noisy]
             scores = replace(sweep, examples=restored).run(ComponentSets.of(groups))
-            part = EffectScale(torch.ones(options.samples)).table(
-                list(map(str, named)), scores, list(range(options.samples))
-            )
+            part = scale.table(names, scores, list(range(options.samples)))
             part.insert(1, "position", position)
             part.insert(2, "token", label)
             parts.append(part.assign(in_subject=position in clean.edited))

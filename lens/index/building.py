@@ -85,9 +85,9 @@ def index(model: Decoder, options: IndexOptions) -> pd.DataFrame:
         job = {name: manifest[name] for name in ("dtype", "config", "data_hash", "seed")}
         job = json.loads(json.dumps(job))
         for stored in store.results("index", identity, **job) if options.reuse else []:
-            if units_of(stored.manifest) == options.units and all(
-                stored.manifest["options"][name] == recorded[name] for name in ("top_k", "layers")
-            ):
+            kept = stored.manifest["options"]
+            extent = (units_of(stored.manifest), kept["top_k"], kept["layers"])
+            if extent == (options.units, options.top_k, chosen):
                 log.info("Using the index %s", stored.name)
                 return _named(stored.table(), stored)
         key = hashlib.sha256(

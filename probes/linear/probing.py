@@ -39,38 +39,27 @@ def probe(model: Decoder, options: ProbeOptions) -> pd.DataFrame:
     `k` neurons. `untrained` adds the score on random weights. With a `workspace`, the probes are
     saved too, for `ls.open_probe`.
     """
-    site = options.site or ("neurons" if options.kind == "sparse" else "resid_post")
-    check_pairing("`k`", options.k is not None, "the kind `sparse`", options.kind == "sparse")
-    method = Method(
-        options.kind,
-        site,
-        Method.k if options.k is None else options.k,
-        options.control,
-        with_eraser=options.workspace is not None,
-    )
+    is_sparse, is_ridge = options.kind == "sparse", options.kind == "ridge"
+    site = options.site or ("neurons" if is_sparse else "resid_post")
+    check_pairing("`k`", options.k is not None, "the kind `sparse`", is_sparse)
+    k = Method.k if options.k is None else options.k
+    method = Method(options.kind, site, k, options.control, options.workspace is not None)
     method.sites(model, options.layers)
     spans = [options.span] if isinstance(options.span, str) else list(options.span)
-    labelled = Reading(options.text, options.label, spans, options.group, options.format).labelled(
-        options.data, options.test
-    )
-    if options.kind == "sparse" and (site != "neurons" or labelled.n_spans == 2):
+    reading = Reading(options.text, options.label, spans, options.group, options.format)
+    labelled = reading.labelled(options.data, options.test)
+    if is_sparse and (site != "neurons" or labelled.n_spans == 2):
         raise InputError("A sparse probe names neurons, so it takes no other site and no pairs.")
     labelled = sampled(labelled, model.tokenizer, options.max_tokens, options.seed)
     placement = Placement(model, [labelled], options.bos)
-    problem = Problem(labelled, placement, options.kind == "ridge", options.seed)
+    problem = Problem(labelled, placement, is_ridge, options.seed)
     log.info("Fitting on %d items and testing on %d", len(problem.train), len(problem.test))
 
-    run = partial(
-        fit_layers,
-        layers=options.layers,
-        batch_size=options.batch_size,
-        scratch=scratch_in(options.workspace),
-    )
+    scratch = scratch_in(options.workspace)
+    run = partial(fit_layers, layers=options.layers, batch_size=options.batch_size, scratch=scratch)
     (fits,) = run(model, placement, [problem], method)
-    table, score = (
-        score_table(model, problem, fits, options.seed),
-        "r2" if options.kind == "ridge" else "accuracy",
-    )
+    table = score_table(model, problem, fits, options.seed)
+    score = "r2" if is_ridge else "accuracy"
     table["embedding"] = table[score][0]
     if options.untrained:
         bare = replace(method, with_control=False, with_eraser=False)

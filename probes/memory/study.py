@@ -12,7 +12,7 @@ from layerscope.data.labelled.passages import SAMPLES
 from layerscope.lens.entry import experiment
 from layerscope.lens.index import building
 from layerscope.lens.index.all_neurons import AllNeurons
-from layerscope.lens.index.reading import open_index
+from layerscope.lens.index.reading import NeuronIndex, open_index
 from layerscope.models.decoder import Decoder
 from layerscope.models.errors import InputError, check_range
 from layerscope.options.declaring import with_options
@@ -44,37 +44,19 @@ def memory(model: Decoder, options: MemoryOptions) -> pd.DataFrame:
     the built-in samples. Tokens are removed from the triggers of `keys` neurons in each layer.
     `attrs["findings"]` says what held.
     """
-    corpus, index = options.corpus, options.index
     check_range("test_tokens", options.test_tokens, 100, MAX_TEST_TOKENS)
     check_range("keys", options.keys, 2, 10_000)
-    store, random = Workspace(options.workspace), np.random.default_rng(options.seed % 2**32)
+    random = np.random.default_rng(options.seed % 2**32)
     reader = CorpusReader(_SAMPLE_TEXT)
     if options.test is not None:
         reader = CorpusReader(options.test, options.documents, options.text, _TEST_TOKENS_READ)
         next(reader.texts(), None)  # a bad file should show before the corpus is indexed
-    if corpus is not None and index is not None:
-        raise InputError("Give a corpus or an index, not both.")
-    is_named = corpus is not None or index is not None
-    if not is_named and not store.results("index", model.identity()):
-        log.info("This model has no index yet, so the built-in sample corpus is used")
-        corpus = SAMPLES / "corpus"
-    if corpus is not None:
-        shared = ("layers", "max_tokens", "documents", "text", "seed", "workspace")
-        passed_on = {name: getattr(options, name) for name in shared}
-        built = building.index(model, corpus, **passed_on, reuse=True)
-        index = built.attrs["index"]
-    elif options.max_tokens is not None:
-        raise InputError("`max_tokens` bounds a corpus. Name one, or leave it out.")
-    stored = open_index(
-        model, index=index, layers=options.layers, workspace=options.workspace
-    ).narrowed(options.layers)
+    stored = _index_of_triggers(model, options)
     all_neurons, measures = AllNeurons(stored), Measures(model.config.n_layers)
     windows = choose_windows(model, all_neurons, reader, options.test_tokens, random)
-    test_name = (
-        "the built-in samples"
-        if options.test is None
-        else ", ".join(Path(n).name for n in reader.names)
-    )
+    test_name = "the built-in samples"
+    if options.test is not None:
+        test_name = ", ".join(Path(name).name for name in reader.names)
     setting = (
         f"Triggers: the top {stored.manifest['options']['top_k']} of each neuron in "
         f"{stored.manifest['tokens']:,} tokens ({stored.result.name}). Held-out text: "
@@ -100,6 +82,24 @@ def memory(model: Decoder, options: MemoryOptions) -> pd.DataFrame:
     finish(table, manifest, model, options.workspace, partial(_write_files, table, neurons))
     log.info("The figures are in %s", Path(table.attrs["folder"], report.REPORT_FILE))
     return table
+
+
+def _index_of_triggers(model: Decoder, options: MemoryOptions) -> NeuronIndex:
+    corpus, index, layers = options.corpus, options.index, options.layers
+    if corpus is not None and index is not None:
+        raise InputError("Give a corpus or an index, not both.")
+    is_named = corpus is not None or index is not None
+    if not is_named and not Workspace(options.workspace).results("index", model.identity()):
+        log.info("This model has no index yet, so the built-in sample corpus is used")
+        corpus = SAMPLES / "corpus"
+    if corpus is not None:
+        shared = ("layers", "max_tokens", "documents", "text", "seed", "workspace")
+        passed_on = {name: getattr(options, name) for name in shared}
+        index = building.index(model, corpus, **passed_on, reuse=True).attrs["index"]
+    elif options.max_tokens is not None:
+        raise InputError("`max_tokens` bounds a corpus. Name one, or leave it out.")
+    stored = open_index(model, index=index, layers=layers, workspace=options.workspace)
+    return stored.narrowed(layers)
 
 
 def _write_files(table: pd.DataFrame, neurons: pd.DataFrame, folder: Path) -> None:

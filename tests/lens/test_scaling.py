@@ -232,3 +232,13 @@ def test_two_torchrun_processes_give_the_one_process_tables(tiny_folder, monkeyp
         close((own | others)[key], expected)
     close([row["effect"] for row in json.loads(printed)], alone["effects"][0])
     assert len(ls.Workspace().results()) == 1
+
+
+def test_a_checkpoint_that_cannot_be_written_does_not_end_a_sweep(tiny, monkeypatch, caplog):
+    def no_room(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(checkpointing, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpointing, "save_file", no_room)
+    assert len(ls.ablate(tiny, "heads", TASK, workspace="results")) == 12
+    assert "could not resume" in caplog.text

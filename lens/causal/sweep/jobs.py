@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 from jaxtyping import Bool, Float
+from safetensors import SafetensorError
 from torch import Tensor
 
 from layerscope.lens.checkpointing import Checkpoint
@@ -55,6 +56,9 @@ class Job:
     checkpoint: Checkpoint | None = None
     _state: dict[str, Tensor] = field(default_factory=dict)
 
+    def check_same(self, content: object) -> None:
+        self.processes.check_same(_digest(content).encode())
+
     def resume(self, model: Decoder, folder: Path, key: object) -> None:
         """Keep checkpoints, and start from any that there is. `key` holds all that decides the
         scores, besides the weights and each sweep's own content."""
@@ -66,10 +70,10 @@ class Job:
     def tally(self, content: object, n_edits: int, n_rows: int, device: torch.device) -> Tally:
         scores = torch.zeros(n_edits + 1, n_rows, device=device)
         is_left = torch.from_numpy(self._own_share(n_edits + 1, n_rows))
-        if self.checkpoint or self.processes.size > 1:
-            name = _digest(content)
-            self.processes.check_same(name.encode())
+        if self.processes.size > 1:
+            self.check_same(content)
         if self.checkpoint:
+            name = _digest(content)
             scores = self._state.get(f"{name}.scores", scores).to(device)
             is_left = self._state.setdefault(f"{name}.left", is_left)
             self._state[f"{name}.scores"] = scores
@@ -86,7 +90,10 @@ class Job:
 
     def save_if_due(self) -> None:
         if self.checkpoint and self.checkpoint.is_due():
-            self.checkpoint.save(self._state)
+            try:
+                self.checkpoint.save(self._state)
+            except (OSError, SafetensorError) as error:  # the table can still be shown
+                log.warning("The sweep goes on, but could not resume from here: %s", error)
 
     def close(self) -> None:
         self.processes.wait()

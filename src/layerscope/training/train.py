@@ -48,41 +48,20 @@ def train(options: TrainOptions) -> pd.DataFrame:
     folder `to`.
     """
     check_choice("dtype for training", options.dtype, ("float32", "bfloat16"))
-    settings = (
-        asdict(options.config) if isinstance(options.config, Config) else dict(options.config or {})
-    )
+    config, batch_size = options.config, options.batch_size
+    settings = asdict(config) if isinstance(config, Config) else dict(config or {})
     architecture, folder = Config.from_json(SMALL | settings), Path(options.to).expanduser()
     if architecture.width % architecture.n_heads and not settings.get("head_width"):
         raise InputError(
             f"A width of {architecture.width} does not divide among {architecture.n_heads} heads."
         )
-    schedule = Schedule(
-        options.steps,
-        1 if options.batch_size is None else options.batch_size,
-        options.learning_rate,
-        seed=options.seed,
-    )
+    n_rows = 1 if batch_size is None else batch_size  # by default, the data decides below
+    schedule = Schedule(options.steps, n_rows, options.learning_rate, seed=options.seed)
     if folder.exists() and not (folder / _STATE_FILE).exists() and any(folder.glob("[!.]*")):
         raise InputError(f"{folder} already holds other files. Choose a new folder with `--to`.")
-    name = (
-        options.data[0]
-        if isinstance(options.data, list) and len(options.data) == 1
-        else options.data
-    )
-    if isinstance(name, str) and name in SYNTHETIC:
-        names = [name]
-        training_data = SYNTHETIC[name](
-            seed=options.seed, **{} if options.size is None else {"size": options.size}
-        )
-    else:
-        check_pairing("`size`", options.size, "a synthetic task", False)
-        reader = CorpusReader(options.data, options.documents, options.text, options.max_tokens)
-        training_data = corpus_training_data(reader, architecture.vocab_size, architecture.context)
-        names = reader.names
+    training_data, names = _read(options, architecture)
     length = training_data.train.ids.shape[1] - 1
-    schedule = replace(
-        schedule, batch_size=options.batch_size or max(1, _TOKENS_PER_STEP // length)
-    )
+    schedule = replace(schedule, batch_size=batch_size or max(1, _TOKENS_PER_STEP // length))
     model = new_model(architecture, training_data, options.seed).to(pick_device(options.device))
     trainer = Trainer(model, schedule, is_mixed=options.dtype == "bfloat16")
     digest = hashlib.sha256(training_data.train.ids.contiguous().numpy().data).hexdigest()
@@ -100,6 +79,17 @@ def train(options: TrainOptions) -> pd.DataFrame:
         log.warning("The model is far worse than guessing. Train again with a lower learning rate.")
     log.info("The model is in %s. Study it with --model %s", folder, folder)
     return finish(table, manifest | {"dtype": options.dtype}, trained, options.workspace)
+
+
+def _read(options: TrainOptions, config: Config) -> tuple[TrainingData, list[str]]:
+    data = options.data
+    name = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if isinstance(name, str) and name in SYNTHETIC:
+        sized = {} if options.size is None else {"size": options.size}
+        return SYNTHETIC[name](seed=options.seed, **sized), [name]
+    check_pairing("`size`", options.size, "a synthetic task", False)
+    reader = CorpusReader(data, options.documents, options.text, options.max_tokens)
+    return corpus_training_data(reader, config.vocab_size, config.context), reader.names
 
 
 def new_model(config: Config, training_data: TrainingData, seed: int) -> Decoder:
