@@ -46,7 +46,7 @@ class Budget:
         config, experts = self._config, self._config.experts
         neurons = max(config.ffn_width, experts.count * experts.width if experts else 0)
         floats = 5 * neurons + 16 * config.width + 4 * config.n_heads * n_keys + n_kept
-        fitting = min(max(at_least, self._useful), int(self._n_floats / floats))
+        fitting = int(min(max(at_least, self._useful), self._n_floats / floats))
         count = max(1, min(fitting, self._ceiling or fitting))
         self._largest = max(self._largest, count)
         return count

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from layerscope.models.config import Config
-from layerscope.models.errors import InputError
+from layerscope.models.errors import InputError, check_choice
 from layerscope.models.sites import Site
 
 from .components import KINDS, Component, find_component, kinds_in, unit_counts
@@ -24,6 +24,8 @@ class Units:
 
     @cached_property
     def kind(self) -> str:
+        groups = {group for kind in KINDS.values() if kind.is_unit for group in kind.groups}
+        check_choice("kind of unit", self.group, sorted(groups))
         for kind in kinds_in(self.group):
             if KINDS[kind].is_unit and unit_counts(self.config, self.layer, kind):
                 return kind

@@ -74,7 +74,8 @@ class Attention(nn.Module):
 
         if not call.watches("head_out", layer):
             return call.each_token(self.out, z.flatten(2))
-        by_head = einsum(z, self.output_weights, "b q head d, head d width -> b q head width")
+        weights = self.output_weights.to(z.dtype)
+        by_head = einsum(z, weights, "b q head d, head d width -> b q head width")
         output = call.visit("head_out", layer, by_head).sum(dim=2)
         return output if self.out.bias is None else output + self.out.bias
 

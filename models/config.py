@@ -126,8 +126,13 @@ class Config:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Config":
         """The inverse of `asdict`, after JSON has turned its tuples into lists."""
-        for name in values:
-            check_choice("setting", name, [each.name for each in fields(cls)])
+        parts = {"rotary": Rotary, "window_rotary": Rotary, "experts": Experts}
+        groups: list[tuple[Any, object]] = [
+            (kind, values.get(name)) for name, kind in parts.items()
+        ]
+        for kind, given in [(cls, values), *groups]:  # msgspec would pass over a misspelt name
+            for name in given if isinstance(given, Mapping) else ():
+                check_choice("setting", name, [each.name for each in fields(kind)])
         try:
             return msgspec.convert(values, cls)
         except msgspec.ValidationError as error:

@@ -6,6 +6,7 @@ import torch
 
 import layerscope as ls
 from layerscope.lens.causal.sweep import screening
+from layerscope.models.sites import AXES
 from tiny import NUMBERED_PETS, close
 
 # The first prompt starts the second, so its last token is shared unless the edits part them.
@@ -91,3 +92,12 @@ def test_a_probes_edits_may_stand(tiny):
 def test_an_edit_that_needs_whole_prompts_is_refused(tiny, edit):
     with pytest.raises(ls.InputError, match="sweep"):
         ls.ablate(tiny, "heads", TASK, edits=edit)
+
+
+def test_every_site_that_may_stand_does_so_in_half_precision(tiny, tiny_folder):
+    edits = [ls.scale(name, 0.9) for name in AXES if name not in ("scores", "pattern", "router")]
+    half, single = (
+        ls.ablate(model, "heads", TASK, edits=edits, confirm=0, memory_gb=float("inf"))["effect"]
+        for model in (ls.load(tiny_folder, dtype="bfloat16"), tiny)
+    )
+    close(half.tolist(), single.tolist(), 0.03)

@@ -88,6 +88,12 @@ def test_any_configuration_trains_and_every_command_takes_it(command, settings):
     [
         ({"config": {"widht": 8}}, "Unknown setting 'widht'"),
         ({"config": {"width": "wide"}}, "Expected `int`.*width"),
+        ({"config": {"rotary": {"thetaa": 5}}}, "Unknown setting 'thetaa'"),
+        ({"config": {"experts": {"count": 2, "active": 1, "width": 0}}}, "experts' width"),
+        ({"config": {"windows": [-1, 4]}}, "windows must be at least 1"),
+        ({"config": {"norm_eps": -1}}, "norm_eps"),
+        ({"config": {"positions": "rotary", "width": 60}}, "no whole pairs"),
+        ({"config": {"positions": "rotary", "rotary": {"scaling": "yarn"}}}, "original_context"),
         ({"config": {"width": 100_000}}, "the limit is"),
         ({"to": "."}, "already holds other files"),
         ({"to": "first", "seed": 1}, "other settings"),

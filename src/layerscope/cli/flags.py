@@ -1,6 +1,6 @@
 """Groups of flags that only commands have: in Python, they are a model or a list of edits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +9,7 @@ import layerscope as ls
 from layerscope.defaults import DEFAULT_WORKSPACE
 from layerscope.models.checkpoints.files import model_name
 from layerscope.models.config import DEFAULT_MODEL
+from layerscope.models.errors import InputError
 from layerscope.options.declaring import Flag
 from layerscope.options.shared import MODEL_PANEL, Device, Seed
 
@@ -41,13 +42,18 @@ class Loading(ModelName):
     dtype: Dtype = None
 
     def load(self) -> "ls.Decoder":
-        return ls.load(self.model, revision=self.revision, device=self.device, dtype=self.dtype)
+        if self.device == "meta":
+            raise InputError("The device meta holds no weights, and this command needs them.")
+        return self._load_on(self.device)
+
+    def _load_on(self, device: str | None) -> "ls.Decoder":
+        return ls.load(self.model, revision=self.revision, device=device, dtype=self.dtype)
 
     def load_without_weights(self) -> "ls.Decoder":
         from layerscope.models.checkpoints.placing import pick_devices
 
         pick_devices(self.device)  # one that is absent is refused, as by every other command
-        return replace(self, device="meta").load()
+        return self._load_on("meta")
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The `layerscope` command."""
 
 import logging
+import os
 import re
 import signal
 import sys
@@ -35,7 +36,8 @@ class _Notes(logging.Handler):
 def main() -> None:
     log = logging.getLogger("layerscope")
     log.handlers, log.propagate = [_Notes()], False
-    log.setLevel(logging.INFO)
+    # Under torchrun, the others' notes would only repeat the first process's.
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     # A polite kill unwinds like Ctrl-C, which removes drafts and stops the server.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -13,6 +13,7 @@ from layerscope.options.studies import ClaimsOptions, MemoryOptions, RolesOption
 from .commands import command
 from .flags import Loading, LoadingOrUntrained, Results, SwitchedOff
 
+_OF_THE_STUDY = "corpus documents text test index max_tokens test_tokens keys".split()
 _MEMORY_SHOWN = {
     "same_last_token": "same_token",
     "same_topic_only": "same_topic",
@@ -47,7 +48,7 @@ def memory(
 ) -> None:
     """Test whether the FFNs are key-value memories (Geva et al. 2021 and 2022)."""
     output, has_prompt = results.output(), listing.prompt is not None
-    is_study = study.any_given("corpus", "test", "index", "max_tokens", "test_tokens", "keys")
+    is_study = study.any_given(*_OF_THE_STUDY)
     is_listing = off.zero or listing.any_given("position", "top", "bos")
     check_pairing("A corpus, or an option of the study,", is_study, "no `--prompt`", not has_prompt)
     check_pairing(

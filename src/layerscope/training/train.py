@@ -28,11 +28,11 @@ from layerscope.results.progress import progress
 from layerscope.results.replacing import replacing, write_whole
 from layerscope.results.workspace import describe, finish
 
+from .architecture import architecture_of
 from .training_data import SYNTHETIC, TrainingData, corpus_training_data
 
 log = logging.getLogger(__name__)
 
-SMALL = {"vocab_size": 2048, "context": 128, "width": 64, "n_layers": 2, "n_heads": 4}
 MAX_PARAMETERS = 1_000_000_000
 _STATE_FILE = "training.state"
 _TOKENS_PER_STEP, _REPORTS, _SECONDS_BETWEEN_CHECKPOINTS = 1024, 10, 60
@@ -50,11 +50,7 @@ def train(options: TrainOptions) -> pd.DataFrame:
     check_choice("dtype for training", options.dtype, ("float32", "bfloat16"))
     config, batch_size = options.config, options.batch_size
     settings = asdict(config) if isinstance(config, Config) else dict(config or {})
-    architecture, folder = Config.from_json(SMALL | settings), Path(options.to).expanduser()
-    if architecture.width % architecture.n_heads and not settings.get("head_width"):
-        raise InputError(
-            f"A width of {architecture.width} does not divide among {architecture.n_heads} heads."
-        )
+    architecture, folder = architecture_of(settings), Path(options.to).expanduser()
     n_rows = 1 if batch_size is None else batch_size  # by default, the data decides below
     schedule = Schedule(options.steps, n_rows, options.learning_rate, seed=options.seed)
     if folder.exists() and not (folder / _STATE_FILE).exists() and any(folder.glob("[!.]*")):
