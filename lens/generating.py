@@ -34,7 +34,7 @@ def generate(model: Decoder, options: GenerateOptions) -> pd.DataFrame:
     check_range("max_new_tokens", n_new, 1, model.config.context)
     sampling = _sampling(options)
     sequences, config = encode_prompts(model, options.prompts, bos), model.config
-    per_token = 2 * config.n_layers * config.n_kv_heads * config.head_width + 3 * config.ffn_width
+    per_token = config.n_cached_per_token + 3 * config.ffn_width
     n_tokens = len(sequences) * (max(map(len, sequences)) + n_new)
     check_size("cache", n_tokens * per_token * model.dtype.itemsize)
     edits = listed_edits(options.edits)

@@ -149,6 +149,11 @@ class Config:
 
         return hashlib.sha256(json.dumps(chosen(self), sort_keys=True).encode()).hexdigest()
 
+    @property
+    def n_cached_per_token(self) -> int:
+        """The numbers in a token's keys and values, over all layers."""
+        return 2 * self.n_layers * self.n_kv_heads * self.head_width
+
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer not in self.experts.dense_layers else None
 

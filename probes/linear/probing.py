@@ -43,7 +43,8 @@ def probe(model: Decoder, options: ProbeOptions) -> pd.DataFrame:
     site = options.site or ("neurons" if is_sparse else "resid_post")
     check_pairing("`k`", options.k is not None, "the kind `sparse`", is_sparse)
     k = Method.k if options.k is None else options.k
-    method = Method(options.kind, site, k, options.control, options.workspace is not None)
+    is_saved = options.workspace is not None
+    method = Method(options.kind, site, k, with_control=options.control, with_eraser=is_saved)
     method.sites(model, options.layers)
     spans = [options.span] if isinstance(options.span, str) else list(options.span)
     reading = Reading(options.text, options.label, spans, options.group, options.format)

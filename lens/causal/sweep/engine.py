@@ -114,8 +114,7 @@ class _Measurement:
         """The nodes in a forest, whose edited copies fill about two passes, and in one pass."""
         config = self.sweep.model.config
         n_sites = len({*self.starts.tolist()}) + len(self.interventions.kept_sites())
-        n_keys_and_values = 2 * config.n_layers * config.n_kv_heads * config.head_width
-        n_kept = n_sites * config.width + n_keys_and_values
+        n_kept = n_sites * config.width + config.n_cached_per_token
         if self.sweep.means or self.sweep.examples[0].donor:
             n_kept += sum(n_features(config, site) for site in self.sites)
         if self.sweep.metric == "kl":

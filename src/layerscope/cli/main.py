@@ -1,7 +1,6 @@
 """The `layerscope` command."""
 
 import logging
-import os
 import re
 import signal
 import sys
@@ -36,8 +35,7 @@ class _Notes(logging.Handler):
 def main() -> None:
     log = logging.getLogger("layerscope")
     log.handlers, log.propagate = [_Notes()], False
-    # Under torchrun, the others' notes would only repeat the first process's.
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    log.setLevel(logging.INFO)
     # A polite kill unwinds like Ctrl-C, which removes drafts and stops the server.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
