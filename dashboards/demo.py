@@ -30,6 +30,7 @@ def demo(model: Decoder, options: DemoOptions) -> None:
         (each.manifest["kind"], each.manifest["data"])
         for each in store.results(of=model.identity(), dtype=dtype, seed=options.seed)
         if _is_whole_default(each.manifest["options"], model.config.n_layers)
+        and not each.standing_edits
     }
     steps: list[tuple[str, str, str, Callable[..., object]]] = [
         ("Indexing neurons on the sample corpus", "index", corpus, partial(index, model)),

@@ -54,6 +54,8 @@ def show(view: View) -> None:
     table, kind = result.table(), result.manifest["kind"]
     first = table.iloc[0].to_dict()
     subject = data_name(result) or result.manifest["options"]["prompt"]
+    if result.standing_edits:
+        subject += f", with {', '.join(result.standing_edits)}"
     intervals = " Intervals are 95%." * bool(table["low"].notna().any())
     message(f"{subject}: {_MEANINGS[kind].format_map(first)}{intervals}")
     show_remarks(result)

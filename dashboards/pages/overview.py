@@ -78,6 +78,7 @@ def _model_map(view: View) -> None:
     indexes = view.of_kind("index")
     config = NeuronIndex(indexes[0]).config if indexes else view.architecture().config
     sweeps = [r for r in view.of_kind("ablate") if r.manifest["options"]["components"] == ["heads"]]
+    sweeps = [result for result in sweeps if not result.standing_edits]
     rows = {r["component"]: r for r in sweeps[0].table().to_dict("records")} if sweeps else {}
     effects = {name: row["effect"] for name, row in rows.items()}
     cells = {}

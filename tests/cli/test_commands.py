@@ -3,6 +3,7 @@
 import csv
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -187,6 +188,10 @@ def test_a_second_demo_reuses_the_first(command):
     ]
     assert command("demo", "--no-dashboard").err.count("already done") == 4
     assert ls.Workspace().results() == first
+
+    shutil.rmtree(ls.Workspace().results("ablate")[0].folder)
+    command(*"ablate heads --task ioi --rows 8 --zero L0H0".split())
+    assert command("demo", "--no-dashboard").err.count("already done") == 3
 
 
 @pytest.mark.parametrize(

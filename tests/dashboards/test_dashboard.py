@@ -52,6 +52,7 @@ def address(tiny, tmp_path_factory):
     ls.ablate(tiny, ["L0H1", "L1MLP"], TASK, together=True, **workspace)
     ls.ablate(tiny, "neurons", TASK, confirm=0, **workspace)
     ls.ablate(tiny, "heads", TASK, **workspace)
+    ls.ablate(tiny, "heads", "induction", rows=2, edits=ls.zero("L0H3"), **workspace)
     # None of a user's own settings or modules may change how the server listens.
     (folder / ".streamlit").mkdir()
     (folder / ".streamlit/config.toml").write_text("[browser]\ngatherUsageStats = true\n")
@@ -268,6 +269,13 @@ def test_the_ablation_page_draws_each_kind_of_sweep(page, sweep, marks, count):
     page.goto(f"/ablation?sweep={sweep}")
     expect(page.locator(marks)).to_have_count(count)
     expect(page.locator(".ls-picked")).to_be_visible()
+
+
+def test_a_sweep_under_standing_edits_says_so_and_does_not_shade_the_models_map(page):
+    page.goto("/ablation?sweep=ablate-induction")
+    expect(page.get_by_text("induction, with L0H3 off")).to_be_visible()
+    page.goto("/")
+    expect(page.get_by_text("is the effect of ablating a head on")).not_to_contain_text("induction")
 
 
 def test_a_typed_sweep_downloads_and_its_command_reproduces_it(page, command):

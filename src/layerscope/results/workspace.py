@@ -57,6 +57,12 @@ class Result:
     def name(self) -> str:
         return self.folder.name
 
+    @property
+    def standing_edits(self) -> list[str]:
+        """Those under which the model ran, in words."""
+        options = self.manifest["options"]
+        return [f"{name} off" for name in options.get("zero") or ()] + (options.get("edits") or [])
+
     def table(self, name: str = "table") -> pd.DataFrame:
         """The main table, or another that the result holds."""
         try:
